@@ -1,0 +1,1 @@
+"""The operators as layers: parameters and their initialisation."""

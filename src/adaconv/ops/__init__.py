@@ -1,0 +1,1 @@
+"""One folder an operator: `function` (checks, registration), `reference`, `cpu` and `gpu`."""

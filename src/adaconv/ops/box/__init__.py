@@ -1,0 +1,1 @@
+"""Box convolution: sums over rectangles with learnable edges."""

@@ -1,0 +1,1 @@
+"""The DCNv3 and DCNv4 core: a weighted sum of displaced samples."""

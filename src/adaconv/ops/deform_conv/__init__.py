@@ -1,0 +1,1 @@
+"""Deformable convolution, v1 and v2."""

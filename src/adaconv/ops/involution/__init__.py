@@ -1,0 +1,1 @@
+"""Involution: a kernel for each position, shared by a group of channels."""

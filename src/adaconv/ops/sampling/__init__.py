@@ -1,0 +1,1 @@
+"""Bilinear sampling, shared by the deformable operators."""

@@ -1,0 +1,1 @@
+"""What every operator shares: backend choice, checks, registration and kernel tooling."""

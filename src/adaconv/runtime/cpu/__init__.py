@@ -1,0 +1,1 @@
+"""The tools that CPU kernels are written with."""

@@ -1,0 +1,219 @@
+"""Registration and autograd, written once for every operator and backend."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from adaconv.runtime import backend
+from adaconv.runtime.flops import register_flops
+from adaconv.runtime.tensors import cast, compute_dtype
+
+_LIBRARY = torch.library.Library("adaconv", "DEF")
+_KERNEL_MODULES = {"numba": "cpu", "triton": "gpu"}
+
+Gradients = Sequence[Tensor | None]
+
+
+class Operator:
+    """Registers `adaconv::<name>` and `adaconv::<name>_backward`.
+
+    Every callback takes the operator's arguments: its tensors, `input` first, then its options.
+    The modules `cpu` and `gpu` of `package` hold the kernels, and are imported on first use::
+
+        forward(output, *arguments)
+        backward(gradients, grad_output, *arguments)
+
+    They fill the dense, uninitialised `output` or `gradients` (None where not wanted), and never
+    see an empty tensor. CPU kernels get every tensor in the compute dtype, GPU kernels as it is.
+
+    Args:
+        tensors: the tensor arguments, in schema syntax.
+        options: the other arguments, in schema syntax.
+        reference: the definition, in differentiable PyTorch. It also serves higher and
+            forward-mode derivatives, `torch.func`, and ONNX.
+        allocate: returns the empty output, in `input`'s dtype.
+        multiply_adds: the work per output element, from the arguments with shapes for tensors.
+        validate: checks that need real tensors, not traced ones.
+        onnx: replaces the reference in ONNX graphs.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        package: str,
+        tensors: Sequence[str],
+        options: Sequence[str],
+        reference: Callable[..., Tensor],
+        allocate: Callable[..., Tensor],
+        multiply_adds: Callable[..., int],
+        validate: Callable[..., None],
+        onnx: Callable[..., Tensor] | None = None,
+    ) -> None:
+        self.package = package
+        self.tensor_count = len(tensors)
+        self.reference = reference
+        self.allocate = allocate
+        self.validate = validate
+        self.onnx = onnx or reference
+
+        arguments = ", ".join([*tensors, *options, "str backend"])
+        gradients = ", ".join(["Tensor"] * len(tensors))
+        _LIBRARY.define(f"{name}({arguments}) -> Tensor", tags=torch.Tag.pt2_compliant_tag)
+        _LIBRARY.define(
+            f"{name}_backward(Tensor grad_output, bool[] wanted, {arguments}) -> ({gradients})",
+            tags=torch.Tag.pt2_compliant_tag,
+        )
+        self.forward_op = getattr(torch.ops.adaconv, name).default
+        self.backward_op = getattr(torch.ops.adaconv, f"{name}_backward").default
+        # Profilers show the class name as the graph node's.
+        self.function: Any = type(name, (_Function,), {})
+
+        _LIBRARY.impl(name, self._forward, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, self._differentiate, "Autograd")
+        _LIBRARY.impl(name, self._decompose, "FuncTorchBatchedDecomposition")
+        _LIBRARY.impl(f"{name}_backward", self._backward, "CompositeExplicitAutograd")
+        torch.library.register_fake(self.forward_op, lambda *a: allocate(*a[:-1]), lib=_LIBRARY)
+        torch.library.register_fake(self.backward_op, self._allocate_gradients, lib=_LIBRARY)
+        register_flops(name, multiply_adds)
+
+    def __call__(self, *arguments: Any) -> Tensor:
+        if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
+            return self._evaluate(self.onnx, arguments)
+        return self.forward_op(*arguments, backend.request.name)
+
+    def _evaluate(self, formula: Callable[..., Tensor], arguments: Sequence[Any]) -> Tensor:
+        """Run a PyTorch formula in the compute dtype, whatever autocast would choose."""
+        input = arguments[0]
+        device = input.device.type
+        autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+        with torch.autocast(device, enabled=False) if autocasts else nullcontext():
+            return cast(formula(*self._widen(arguments)), input.dtype)
+
+    def _widen(self, arguments: Sequence[Any]) -> list[Any]:
+        dtype = compute_dtype(arguments[0])
+        widened = list(arguments)
+        for index in range(self.tensor_count):
+            if widened[index] is not None:
+                widened[index] = cast(widened[index], dtype)
+        return widened
+
+    def _decompose(self, *arguments: Any) -> Tensor:
+        return self._evaluate(self.reference, arguments[:-1])
+
+    def _differentiate(self, *arguments: Any) -> Tensor:
+        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+            return self._decompose(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return self.function.apply(self, *arguments)
+        return self._below_autograd(arguments)
+
+    def _below_autograd(self, arguments: Sequence[Any]) -> Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.forward_op(*arguments)
+
+    def _forward(self, *call: Any) -> Tensor:
+        arguments, name = call[:-1], backend.resolve(call[-1], call[0])
+        self.validate(*arguments)
+        output = self.allocate(*arguments)
+        if output.numel() == 0:
+            return output
+        if name == "reference":
+            return output.copy_(self._evaluate(self.reference, arguments))
+        kernels = _kernels(self.package, name)
+        if name == "triton":
+            kernels.forward(output, *arguments)
+            return output
+        result = _in_dtype(output, compute_dtype(output))
+        kernels.forward(result, *self._widen(arguments))
+        return output if result is output else output.copy_(result)
+
+    def _allocate_gradients(
+        self, grad_output: Tensor, wanted: Sequence[bool], *arguments: Any
+    ) -> tuple[Tensor, ...]:
+        return tuple(
+            torch.empty_like(tensor) if want else grad_output.new_empty(0)
+            for tensor, want in zip(arguments, wanted, strict=False)
+        )
+
+    def _backward(
+        self, grad_output: Tensor, wanted: Sequence[bool], *call: Any
+    ) -> tuple[Tensor, ...]:
+        arguments, name = call[:-1], backend.resolve(call[-1], call[0])
+        allocated = self._allocate_gradients(grad_output, wanted, *arguments)
+        if grad_output.numel() == 0:
+            return tuple(gradient.zero_() for gradient in allocated)
+        gradients = _select(allocated, wanted)
+        kernels = _kernels(self.package, name)
+        if name == "triton":
+            kernels.backward(gradients, grad_output, *arguments)
+            return allocated
+        dtype = compute_dtype(arguments[0])
+        results = [None if each is None else _in_dtype(each, dtype) for each in gradients]
+        kernels.backward(results, cast(grad_output, dtype), *self._widen(arguments))
+        for gradient, result in zip(allocated, results, strict=True):
+            if result is not None and result is not gradient:
+                gradient.copy_(result)
+        return allocated
+
+    def gradients(self, grad_output: Tensor, wanted: Sequence[bool], *call: Any) -> Gradients:
+        """Return the wanted gradients: from a kernel unless they must be differentiable."""
+        differentiable = torch.is_grad_enabled()
+        uses_kernel = call[0].is_meta or backend.resolve(call[-1], call[0]) != "reference"
+        if uses_kernel and not differentiable and forward_ad._current_level < 0:
+            return _select(self.backward_op(grad_output, wanted, *call), wanted)
+        arguments = list(call[:-1])
+        chosen = [index for index, want in enumerate(wanted) if want]
+        with torch.enable_grad():
+            # Fresh aliases give partial derivatives where one argument was computed from another.
+            for index in chosen:
+                alias = call[index].view_as(call[index]) if differentiable else call[index].detach()
+                arguments[index] = alias.requires_grad_()
+            output = self._evaluate(self.reference, arguments)
+        found = iter(
+            torch.autograd.grad(
+                output,
+                [arguments[index] for index in chosen],
+                grad_output,
+                create_graph=differentiable,
+                materialize_grads=True,
+            )
+        )
+        return [next(found) if want else None for want in wanted]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operator: Operator, *call: Any) -> Tensor:
+        ctx.operator = operator
+        ctx.options = call[operator.tensor_count :]
+        ctx.save_for_backward(*call[: operator.tensor_count])
+        return operator._below_autograd(call)
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        tensors = ctx.saved_tensors
+        wanted = ctx.needs_input_grad[1 : 1 + len(tensors)]
+        gradients = ctx.operator.gradients(grad_output, wanted, *tensors, *ctx.options)
+        return None, *gradients, *[None] * len(ctx.options)
+
+
+@cache
+def _kernels(package: str, backend_name: str) -> ModuleType:
+    return import_module(f"{package}.{_KERNEL_MODULES[backend_name]}")
+
+
+def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
+    return [each if want else None for each, want in zip(gradients, wanted, strict=True)]
+
+
+def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Somewhere to compute `result` in `dtype`: itself if it can be."""
+    return result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
