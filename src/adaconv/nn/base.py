@@ -1,0 +1,52 @@
+"""What the layers share."""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from adaconv.runtime import checks
+
+Device = torch.device | str | int | None
+
+
+class Layer(nn.Module):
+    """A module whose repr lists the attributes named in `settings`."""
+
+    settings: ClassVar[tuple[str, ...]] = ()
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={getattr(self, name)}" for name in self.settings)
+
+    def offset_parameters(self) -> list[nn.Parameter]:
+        """The parameters that predict offsets and masks: papers give them their own rate."""
+        return []
+
+
+def factory(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
+    """The keyword arguments that place a new parameter."""
+    return {"device": device, "dtype": dtype}
+
+
+def zero_parameters(module: nn.Module) -> None:
+    """Make a predictor start from no displacement."""
+    for parameter in module.parameters():
+        nn.init.zeros_(parameter)
+
+
+def check_divides(name: str, value: int, total_name: str, total: int) -> int:
+    """Return `value` as a positive int that divides `total`."""
+    value = checks.integer(name, value)
+    if total % value:
+        raise ValueError(f"{name} must divide {total_name} = {total}; got {value}")
+    return value
+
+
+def check_channels(input: Tensor, channels: int, axes: str = "NCHW") -> None:
+    """Require a batch of feature maps with the layer's channel count."""
+    checks.check_input(input, axes)
+    if input.shape[axes.index("C")] != channels:
+        raise ValueError(
+            f"input must have shape ({', '.join(axes)}) with C = {channels} channels; "
+            f"got {tuple(input.shape)}"
+        )

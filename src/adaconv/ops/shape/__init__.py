@@ -1,0 +1,1 @@
+"""ShapeConv: a convolution whose kernel's mean and variation are weighted separately."""
