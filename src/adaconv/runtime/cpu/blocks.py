@@ -1,0 +1,106 @@
+"""Moving blocks between tensors of any strides and scratch memory of a kernel's choice.
+
+This is what lets one compute loop serve NCHW, channels-last and every view of them.
+"""
+
+from adaconv.runtime.cpu.kernel import View, inline, routine
+from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.shuffles import SIDE, transpose
+from adaconv.runtime.cpu.tiles import load, shape_for, store
+
+Triple = tuple[int, int, int]
+Corner = tuple[int, int, int, int]
+
+
+@inline
+def at(view: View, corner: Corner) -> Pointer:
+    """The address of one element."""
+    strides = view.strides
+    start = corner[0] * strides[0] + corner[1] * strides[1]
+    return view.data + (start + corner[2] * strides[2] + corner[3] * strides[3])
+
+
+@inline
+def read(buffer: Pointer, strides: Triple, view: View, corner: Corner, size: Triple) -> None:
+    """Copy `size` channels, rows and columns, from `corner` of `view`, into `buffer`."""
+    copy(buffer, strides, at(view, corner), view.strides[1:], size)
+
+
+@inline
+def write(view: View, corner: Corner, size: Triple, buffer: Pointer, strides: Triple) -> None:
+    """The reverse of `read`."""
+    copy(at(view, corner), view.strides[1:], buffer, strides, size)
+
+
+@inline
+def clear(buffer: Pointer, count: int) -> None:
+    """Set `count` elements to 0."""
+    for index in range(count):
+        buffer[index] = 0
+
+
+@routine
+def copy(target: Pointer, to: Triple, source: Pointer, of: Triple, size: Triple) -> None:
+    """Copy a 3-D block, given the target's strides `to` and the source's `of`."""
+    # Each axis is (count, target stride, source stride).
+    outer, middle, inner = (size[1], to[1], of[1]), (size[0], to[0], of[0]), (size[2], to[2], of[2])
+    if size[2] == 1:
+        outer, inner = inner, outer
+    elif to[1] == size[2] * to[2] and of[1] == size[2] * of[2]:
+        outer, inner = (1, 0, 0), (size[1] * size[2], to[2], of[2])
+    elif size[0] == 1:
+        outer, middle = middle, outer
+    if middle[1] < inner[1] and middle[0] > 1:
+        middle, inner = inner, middle
+    rows, to_row, of_row = middle
+    columns, to_column, of_column = inner
+    vector, square = shape_for(target, 1, SIDE), shape_for(target, SIDE, SIDE)
+    wide = to_column == 1 and columns >= SIDE
+    # The last vector of an axis overlaps the one before it, so there is no remainder.
+    for _ in range(outer[0]):
+        if wide and of_column == 1:
+            for row in range(rows):
+                into, out_of = target + row * to_row, source + row * of_row
+                column = 0
+                while column < columns:
+                    start = min(column, columns - SIDE)
+                    store(into + start, 0, load(vector, out_of + start, 0))
+                    column += SIDE
+        elif wide and of_row == 1 and rows >= SIDE:
+            _transpose(target, to_row, source, of_column, rows, columns, square)
+        else:
+            for row in range(rows):
+                into, out_of = target + row * to_row, source + row * of_row
+                column = 0
+                while column < columns:
+                    into[column * to_column] = out_of[column * of_column]
+                    column += 1
+        target += outer[1]
+        source += outer[2]
+
+
+@inline
+def _transpose(
+    target: Pointer,
+    to_row: int,
+    source: Pointer,
+    of_column: int,
+    rows: int,
+    columns: int,
+    square: type,
+) -> None:
+    # The inner loop runs along the side with the longer stride, which is the one in main memory.
+    outer, inner = (columns, of_column, 1), (rows, 1, to_row)
+    if to_row > of_column:
+        outer, inner = inner, outer
+    i = 0
+    while i < outer[0]:
+        start = min(i, outer[0] - SIDE)
+        out_of, into = source + start * outer[1], target + start * outer[2]
+        j = 0
+        while j < inner[0]:
+            start = min(j, inner[0] - SIDE)
+            block = transpose(load(square, out_of + start * inner[1], of_column))
+            store(into + start * inner[2], to_row, block)
+            j += SIDE
+        i += SIDE

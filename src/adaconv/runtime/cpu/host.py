@@ -1,0 +1,19 @@
+"""What the CPU that kernels are compiled for can do."""
+
+from llvmlite import binding
+from numba import config
+
+
+def _features() -> str:
+    if config.CPU_FEATURES is not None:
+        return str(config.CPU_FEATURES)
+    return str(binding.get_host_cpu_features().flatten())
+
+
+FEATURES = frozenset(name[1:] for name in _features().split(",") if name.startswith("+"))
+
+VECTOR_BYTES = 64 if "avx512f" in FEATURES else 32 if "avx" in FEATURES else 16
+REGISTERS = 32 if "avx512f" in FEATURES or "neon" in FEATURES else 16
+
+# What one thread's working set may take: half of a small L2 cache.
+CACHE_BYTES = 256 * 1024

@@ -1,0 +1,94 @@
+"""Tile operations that move values between rows and lanes."""
+
+from functools import partial, reduce
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle
+
+# Shuffles work on eight lanes, in patterns that are one instruction on AVX and two on NEON.
+SIDE = 8
+_EVENS, _ODDS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
+_LOW_HALVES, _HIGH_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+
+_INT = ir.IntType(32)
+
+
+@intrinsic
+def transpose(_: Any, tile: Any) -> Any:
+    """Transpose a `SIDE` by `SIDE` tile."""
+    assert tile.rows == tile.lanes == SIDE
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = rows_of(builder, values[0])
+        stages = (4, _LOW_HALVES, _HIGH_HALVES), (1, _EVENS, _ODDS), (2, _EVENS, _ODDS)
+        for distance, low, high in stages:
+            for index in (index for index in range(SIDE) if not index & distance):
+                pair = rows[index], rows[index + distance]
+                rows[index] = shuffle(builder, *pair, low)
+                rows[index + distance] = shuffle(builder, *pair, high)
+        return cgutils.pack_array(builder, rows)
+
+    return tile(tile), emit
+
+
+@intrinsic
+def sum_rows(_: Any, tile: Any) -> Any:
+    """Add the rows together, giving one row."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total = reduce(partial(add, builder), rows_of(builder, values[0]))
+        return cgutils.pack_array(builder, [total])
+
+    return TileType(tile.dtype, 1, tile.lanes)(tile), emit
+
+
+@intrinsic
+def sum_lanes(_: Any, tile: Any) -> Any:
+    """Add up each row, giving one row with a lane for each."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = rows_of(builder, values[0])
+        result = context.get_value_type(signature.return_type).element(None)
+        for first in range(0, len(rows), SIDE):
+            some = rows[first : first + SIDE]
+            sums = _sum_each(builder, some) if tile.lanes > 1 else None
+            for lane, row in enumerate(some):
+                value = builder.extract_element(*((sums, _INT(lane)) if sums else (row, _INT(0))))
+                result = builder.insert_element(result, value, _INT(first + lane))
+        return cgutils.pack_array(builder, [result])
+
+    return TileType(tile.dtype, 1, tile.rows)(tile), emit
+
+
+@intrinsic
+def total(_: Any, tile: Any) -> Any:
+    """Add up a whole tile, giving a scalar."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        row = reduce(partial(add, builder), rows_of(builder, values[0]))
+        return builder.extract_element(_sum_each(builder, [row]), _INT(0))
+
+    return tile.dtype(tile), emit
+
+
+def _sum_each(builder: Any, rows: list[Any]) -> Any:
+    """Emit a vector whose first lanes are the sums of up to `SIDE` rows."""
+    rows = [_fold(builder, row) for row in rows]
+    for low, high in ((_EVENS, _ODDS), (_EVENS, _ODDS), (_LOW_HALVES, _HIGH_HALVES)):
+        pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
+        rows = [add(builder, shuffle(builder, *p, low), shuffle(builder, *p, high)) for p in pairs]
+    return rows[0]
+
+
+def _fold(builder: Any, row: Any) -> Any:
+    """Emit `SIDE` lanes with the same sum as `row`."""
+    count, zero = row.type.count, row.type(None)
+    pieces = [
+        shuffle(builder, row, zero, (min(lane, count) for lane in range(first, first + SIDE)))
+        for first in range(0, count, SIDE)
+    ]
+    return reduce(partial(add, builder), pieces)
