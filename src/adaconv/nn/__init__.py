@@ -1,6 +1,7 @@
 """The operators as layers."""
 
 from adaconv.nn.box import BoxConv2d
+from adaconv.nn.box_block import BoxResidualBlock
 from adaconv.nn.dcn import DCNv3, DCNv4
 from adaconv.nn.deform_conv import DeformConv2d, DeformConv2dPack, ModulatedDeformConv2dPack
 from adaconv.nn.involution import Involution2d
@@ -15,6 +16,7 @@ from adaconv.nn.shape import ShapeConv2d
 
 __all__ = [
     "BoxConv2d",
+    "BoxResidualBlock",
     "DCNv3",
     "DCNv4",
     "DeformConv2d",
