@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from adaconv import functional, nn
 from adaconv._imports import when_imported
+from adaconv.conversion import convert, fuse, parameter_groups, patch_torchvision, widen_stem
 from adaconv.runtime.backend import backend
 
 if TYPE_CHECKING:
@@ -14,7 +15,16 @@ if TYPE_CHECKING:
     from adaconv.models import load_model as load_model
     from adaconv.models import save_checkpoint as save_checkpoint
 
-__all__ = ["backend", "functional", "nn"]
+__all__ = [
+    "backend",
+    "convert",
+    "functional",
+    "fuse",
+    "nn",
+    "parameter_groups",
+    "patch_torchvision",
+    "widen_stem",
+]
 
 # Not in `__all__`: a star import must work without the extra that these need.
 _FROM_MODELS = ("create_model", "list_models", "load_checkpoint", "load_model", "save_checkpoint")

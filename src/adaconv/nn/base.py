@@ -14,12 +14,13 @@ class Layer(nn.Module):
     """A module whose repr lists the attributes named in `settings`."""
 
     settings: ClassVar[tuple[str, ...]] = ()
+    offset_lr_multiplier = 1.0
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={getattr(self, name)}" for name in self.settings)
 
     def offset_parameters(self) -> list[nn.Parameter]:
-        """The parameters that predict offsets and masks: papers give them their own rate."""
+        """The parameters that predict offsets and masks, to which `offset_lr_multiplier` applies."""
         return []
 
 

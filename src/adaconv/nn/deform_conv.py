@@ -160,6 +160,7 @@ class ModulatedDeformConv2dPack(_DeformConvPack):
     """
 
     settings = (*DeformConv2dPack.settings, "mask_scale")
+    offset_lr_multiplier = 0.1
 
     def __init__(
         self,

@@ -41,6 +41,8 @@ class DeformRoIPoolPack(DeformRoIPool):
     `deform_fc_channels`, the predictor's hidden width.
     """
 
+    offset_lr_multiplier = 0.01
+
     def __init__(
         self,
         output_size: Size,
@@ -175,6 +177,7 @@ class DeformPSRoIPoolPack(DeformPSRoIPool):
         if feature_channels is None:
             values = 2 * classes * self.part_size**2
             self.offset_fc = nn.Linear(output_dim * pooled_size**2, values, **place)
+            self.offset_lr_multiplier = DeformRoIPoolPack.offset_lr_multiplier
         else:
             self.conv_offset = nn.Conv2d(feature_channels, 2 * classes * group_size**2, 1, **place)
         self.reset_parameters()
