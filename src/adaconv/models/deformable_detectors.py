@@ -8,21 +8,18 @@ import torch
 from torch import Tensor, nn
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import MultiScaleRoIAlign
-from torchvision.ops._utils import convert_boxes_to_roi_format
 
 from adaconv.models.deformable import dilated_backbone, new_layer
-from adaconv.models.detector import ASPECT_RATIOS, Detector
+from adaconv.models.detector import ASPECT_RATIOS, BINS, Detector, Pooler
 from adaconv.nn import DeformPSRoIPool, DeformPSRoIPoolPack
 
 _STRIDE = 16
-_BINS = 7
 _RECIPE = {
     "min_size": 600,
     "max_size": 1000,
     "size_divisible": _STRIDE,
-    "rpn_pre_nms_top_n_train": 6000,
-    "rpn_pre_nms_top_n_test": 6000,
+    "rpn_pre_nms_top_n_train": 2000,
+    "rpn_pre_nms_top_n_test": 2000,
     "rpn_post_nms_top_n_train": 300,
     "rpn_post_nms_top_n_test": 300,
     "box_batch_size_per_image": 128,
@@ -31,7 +28,7 @@ _RECIPE = {
 
 
 def _pool(plain: bool, output_dim: int, group_size: int, **offsets: Any) -> DeformPSRoIPool:
-    geometry = 1 / _STRIDE, output_dim, group_size, _BINS
+    geometry = 1 / _STRIDE, output_dim, group_size, BINS
     if plain:
         return DeformPSRoIPool(*geometry, sample_per_part=4)
     return DeformPSRoIPoolPack(*geometry, sample_per_part=4, **offsets)
@@ -58,16 +55,13 @@ def _keep_rpn_map(rpn: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]
     return images, {"rpn": features["rpn"]}, targets
 
 
-class _Pooler(MultiScaleRoIAlign):
-    """Fills the place of torchvision's pooler, which has to be of this class."""
-
+class _Pooler(Pooler):
     def __init__(self, head: nn.Module) -> None:
-        super().__init__(["roi"], _BINS, sampling_ratio=4)
+        super().__init__()
         self.head = head
 
-    def forward(self, features: dict[str, Tensor], boxes: list[Tensor], sizes: Any) -> Any:
-        rois = convert_boxes_to_roi_format(boxes)
-        # torchvision's far corners are exclusive, the pooling's inclusive.
+    def pool(self, features: dict[str, Tensor], rois: Tensor) -> Any:
+        # torchvision's far corners are exclusive, this pooling's inclusive.
         return self.head(features["roi"], rois - rois.new_tensor([0, 0, 0, 1, 1]))
 
 
@@ -76,9 +70,9 @@ class _Vote(nn.Module):
 
     def __init__(self, channels: int, outputs: int, offset_classes: int, plain: bool) -> None:
         super().__init__()
-        self.scores = new_layer(nn.Conv2d(channels, outputs * _BINS**2, 1))
+        self.scores = new_layer(nn.Conv2d(channels, outputs * BINS**2, 1))
         self.pool = _pool(
-            plain, outputs, _BINS, offset_classes=offset_classes, feature_channels=channels
+            plain, outputs, BINS, offset_classes=offset_classes, feature_channels=channels
         )
 
     def forward(self, maps: Tensor, rois: Tensor) -> Tensor:
@@ -125,7 +119,7 @@ def detector(
     else:
         backbone = _Backbone(body, channels, width // 4)
         pooler = _Pooler(_pool(plain, width // 4, group_size=1))
-        box_head = TwoMLPHead(width // 4 * _BINS**2, width)
+        box_head = TwoMLPHead(width // 4 * BINS**2, width)
         box_predictor = FastRCNNPredictor(width, num_classes)
     parts = {"box_roi_pool": pooler, "box_head": box_head, "box_predictor": box_predictor}
     model = Detector(

@@ -2,13 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
+from torchvision.ops import box_area
 
-from adaconv.models.detector import Detector
+from adaconv.models.detector import BINS, Detector, Pooler
 from adaconv.models.parts import conv_bn_relu, resize
 from adaconv.models.rednet import STAGE_CHANNELS, RedNetBackbone
 from adaconv.nn import Involution2d
+from adaconv.ops.roi.function import deform_roi_pool
 
 _WIDTH = 256
 
@@ -30,6 +33,20 @@ def _pyramid(
     return pyramid
 
 
+class _PyramidPooler(Pooler):
+    """Aligned RoI pooling from the level that suits a box's size. torchvision's cannot export."""
+
+    def pool(self, features: dict[str, Tensor], rois: Tensor) -> Tensor:
+        levels = (box_area(rois[:, 1:]).sqrt() / 56).log2().floor().clamp(0, 3)
+        pooled = features["0"].new_zeros(rois.shape[0], _WIDTH, BINS, BINS)
+        for level in range(4):
+            chosen = torch.where(levels == level)[0]
+            maps, scale = features[str(level)], 1 / (4 << level)
+            bins = deform_roi_pool(maps, rois[chosen], None, BINS, scale, sampling_ratio=2)
+            pooled[chosen] = bins.to(pooled.dtype)
+        return pooled
+
+
 def faster_rcnn(
     name: str,
     num_classes: int = 81,
@@ -45,6 +62,7 @@ def faster_rcnn(
         raise ValueError(f"anchor_sizes needs one side for each of 5 levels; got {anchor_sizes}")
     backbone = _pyramid(name, in_chans, plain, stem_kernel_size, involution_neck)
     anchors = [[size] for size in anchor_sizes]
+    options = {"box_roi_pool": _PyramidPooler(), **options}
     return Detector(backbone, in_chans, anchors, num_classes=num_classes, **options)
 
 
