@@ -24,6 +24,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+pytest.register_assert_rewrite("tests.calls")
+
+
 class Backend(NamedTuple):
     name: str
     device: str
@@ -42,5 +45,6 @@ def backend(request):
     if name == "triton":
         pytest.importorskip("triton")
     on_gpu = name == "triton" and torch.cuda.is_available()
-    with adaconv.backend(name):
+    # TF32 would cost more accuracy than the tolerances allow.
+    with adaconv.backend(name), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield Backend(name, "cuda" if on_gpu else "cpu", name == "triton" and not on_gpu)

@@ -58,6 +58,7 @@ class BoxENet(_Network):
 
 class DeformResNet(_Network):
     operator = "deform_resnet50"
+    options: ClassVar[dict[str, Any]] = {"deform_stages": (2, 3, 4)}
     rivals = (Rival("resnet50", _Network.plain),)
 
 
