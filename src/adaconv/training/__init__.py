@@ -1,0 +1,1 @@
+"""Train, score, apply and export a model. Each command of the command line is a function here."""

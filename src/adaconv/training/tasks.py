@@ -1,0 +1,216 @@
+"""What differs between classification, segmentation and detection."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+from torchmetrics import MetricCollection
+from torchmetrics.classification import (
+    MulticlassAccuracy,
+    MulticlassJaccardIndex,
+    MulticlassRecall,
+)
+from torchmetrics.detection import MeanAveragePrecision
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from adaconv.data.dataset import IGNORED
+from adaconv.data.survey import Survey
+from adaconv.data.transforms import scaled_shape
+from adaconv.training.card import Card
+
+Scores = dict[str, Any]
+Size = Sequence[int]
+
+
+class Task(nn.Module):
+    """A task's augmentation, loss, predictions and scores."""
+
+    headline: str
+    """The score that picks the best epoch."""
+    scoring_batch = 1
+    """Images of mixed sizes cannot share a batch without changing each other's result."""
+
+    def __init__(self, card: Card) -> None:
+        super().__init__()
+        self.card = card
+
+    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+        """Adapt to the training set, and return its augmentation."""
+        raise NotImplementedError
+
+    @staticmethod
+    def collate(samples: list[tuple[Any, Any]]) -> Any:
+        return default_collate(samples)
+
+    def loss(self, model: nn.Module, inputs: Any, targets: Any) -> Tensor:
+        raise NotImplementedError
+
+    def predict(self, model: nn.Module, input: Tensor, size: Size) -> Any:
+        """The result for one preprocessed image that is stored at `size`."""
+        raise NotImplementedError
+
+    def update(self, model: nn.Module, inputs: Any, targets: Any) -> None:
+        """Count a batch towards the scores."""
+        raise NotImplementedError
+
+    def finish(self) -> Scores:
+        """The scores of the batches that all processes have counted since the last call."""
+        raise NotImplementedError
+
+
+class Classification(Task):
+    headline = "accuracy"
+    scoring_batch = 64
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self.accuracy = MulticlassAccuracy(card.outputs, average="micro")
+
+    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+        return [v2.Resize(size), v2.RandomCrop(size, size // 12, padding_mode="reflect")]
+
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(model(_channels_last(inputs)), targets, label_smoothing=0.1)
+
+    def predict(self, model: nn.Module, input: Tensor, size: Size) -> Tensor:
+        return model(_channels_last(input[None]))[0].softmax(0)
+
+    def update(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+        self.accuracy.update(model(_channels_last(inputs)).argmax(1), targets)
+
+    def finish(self) -> Scores:
+        accuracy = self.accuracy.compute().item()
+        self.accuracy.reset()
+        return {"accuracy": accuracy}
+
+
+class Segmentation(Task):
+    headline = "miou"
+    class_weights: Tensor
+
+    def __init__(self, card: Card, multi_scale: bool = False) -> None:
+        super().__init__(card)
+        self.multi_scale = multi_scale
+        self.register_buffer("class_weights", torch.ones(card.outputs), persistent=False)
+        options: dict[str, Any] = {"num_classes": card.outputs, "ignore_index": IGNORED}
+        self.metrics = MetricCollection(
+            {
+                # NaN marks an absent class, which the means skip.
+                "iou": MulticlassJaccardIndex(average=None, zero_division=torch.nan, **options),
+                "recall": MulticlassRecall(average=None, zero_division=torch.nan, **options),
+                "accuracy": MulticlassAccuracy(average="micro", **options),
+            },
+            compute_groups=[["iou"], ["recall"], ["accuracy"]],
+        )
+
+    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+        # ENet's weighting: mean IoU values a rare class as much as a common one.
+        self.class_weights = 1 / torch.log(1.1 + survey.label_counts / survey.label_counts.sum())
+        fill = {tv_tensors.Image: list(self.card.preprocessing.mean), tv_tensors.Mask: IGNORED}
+        return [
+            v2.RandomShortestSize(list(range(size, size + size // 4 + 1))),
+            v2.RandomCrop(scaled_shape(survey.shape, size), pad_if_needed=True, fill=fill),
+        ]
+
+    def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
+        logits, weights = model(_channels_last(inputs)), self.class_weights
+        total = F.cross_entropy(logits, targets, weights, ignore_index=IGNORED, reduction="sum")
+        # The library's mean is NaN for a batch with no labelled pixel.
+        return total / (weights[targets] * (targets != IGNORED)).sum().clamp(min=1)
+
+    def predict(self, model: nn.Module, input: Tensor, size: Size) -> Tensor:
+        def logits(view: Tensor) -> Tensor:
+            return _resize(model(_channels_last(view)), size)[0]
+
+        if not self.multi_scale:
+            return logits(input[None]).max(0).indices
+        votes = torch.zeros(self.card.outputs, *size, device=input.device)
+        for scale in (0.5, 0.75, 1, 1.25, 1.5, 1.75):
+            # As ShapeConv's authors do: the nearest multiple of 16, with ties going down.
+            sides = [max(16, -int((8 - side * scale) // 16) * 16) for side in input.shape[1:]]
+            view = _resize(input[None], sides)
+            votes += logits(view).softmax(0) + logits(view.flip(-1)).softmax(0).flip(-1)
+        return votes.max(0).indices
+
+    def update(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
+        for input, target in zip(inputs, targets.as_subclass(Tensor), strict=True):
+            self.metrics.update(self.predict(model, input, target.shape)[None], target[None])
+
+    def finish(self) -> Scores:
+        results = self.metrics.compute()
+        self.metrics.reset()
+        iou = results["iou"][self.card.reserved :]
+        return {
+            "miou": iou.nanmean().item(),
+            "pixel_accuracy": results["accuracy"].item(),
+            "mean_accuracy": results["recall"].nanmean().item(),
+            "iou": {
+                name: None if value.isnan() else value.item()
+                for name, value in zip(self.card.classes, iou, strict=True)
+            },
+        }
+
+
+class Detection(Task):
+    headline = "map"
+
+    def __init__(self, card: Card) -> None:
+        super().__init__(card)
+        self.results: list[tuple[dict[str, Tensor], dict[str, Tensor]]] = []
+
+    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+        return []  # The detector resizes its own input.
+
+    @staticmethod
+    def collate(samples: list[tuple[Any, Any]]) -> Any:
+        return [list(column) for column in zip(*samples, strict=True)]
+
+    def loss(self, model: nn.Module, inputs: list[Tensor], targets: list[dict]) -> Tensor:
+        targets = [{k: t[k][t["iscrowd"] == 0] for k in ("boxes", "labels")} for t in targets]
+        return torch.stack([loss.float() for loss in model(inputs, targets).values()]).sum()
+
+    def predict(self, model: nn.Module, input: Tensor, size: Size) -> dict[str, Tensor]:
+        return model([input])[0]
+
+    def update(self, model: nn.Module, inputs: list[Tensor], targets: list[dict]) -> None:
+        for found, target in zip(model(inputs), targets, strict=True):
+            self.results.append((_on_cpu(found), _on_cpu(target)))
+
+    def finish(self) -> Scores:
+        # The metric's own gathering hangs unless every process saw equally many images.
+        shares: list[Any] = [self.results]
+        if dist.is_available() and dist.is_initialized():
+            shares = [None] * dist.get_world_size()
+            dist.all_gather_object(shares, self.results)
+        self.results = []
+        metric = MeanAveragePrecision(sync_on_compute=False)
+        metric.warn_on_many_detections = False
+        metric.update(*self.collate([pair for share in shares for pair in share]))
+        results = metric.compute()
+        # COCO's code gives -1 where there is nothing to score.
+        return {"map": max(results["map"].item(), 0), "map50": max(results["map_50"].item(), 0)}
+
+
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "segmentation": Segmentation,
+    "detection": Detection,
+}
+
+
+def _channels_last(images: Tensor) -> Tensor:
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def _resize(maps: Tensor, size: Size) -> Tensor:
+    return F.interpolate(maps, tuple(size), mode="bilinear")
+
+
+def _on_cpu(boxes: dict[str, Tensor]) -> dict[str, Tensor]:
+    plain = {key: value.as_subclass(Tensor).cpu() for key, value in boxes.items()}
+    return {key: v.float() if v.is_floating_point() else v for key, v in plain.items()}
