@@ -52,7 +52,7 @@ def _box(
     max_input_w: int = 16,
     **options: Any,
 ) -> nn.Module:
-    """A 1x1 convolution that mixes the channels, then the boxes; for a depthwise one, only boxes."""
+    """A 1x1 convolution that mixes the channels, then boxes; for a depthwise one, only boxes."""
     _check_size_kept(conv)
     options |= dict(zip(("stride_h", "stride_w"), pair("stride", conv.stride), strict=True))
     reach, place = (max_input_h, max_input_w), _place(conv)

@@ -20,7 +20,7 @@ class Layer(nn.Module):
         return ", ".join(f"{name}={getattr(self, name)}" for name in self.settings)
 
     def offset_parameters(self) -> list[nn.Parameter]:
-        """The parameters that predict offsets and masks, to which `offset_lr_multiplier` applies."""
+        """The parameters that predict offsets and masks: `offset_lr_multiplier` is for these."""
         return []
 
 

@@ -1,10 +1,18 @@
 """The public ShapeConv function."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
-from adaconv.runtime import checks
+from adaconv.ops.shape import reference
+from adaconv.runtime import backend, checks
 from adaconv.runtime.checks import Size
+from adaconv.runtime.operator import Operator
+from adaconv.runtime.tensors import autocast_dtype
+
+# The CPU kernel unrolls a filter. Larger ones make matrices that suit a BLAS, as all do on a GPU.
+_MAX_KERNEL_TAPS = 25
 
 
 def shape_conv2d(
@@ -43,7 +51,21 @@ def recompose(weight: Tensor, base: Tensor, shape: Tensor, groups: int) -> Tenso
     channels, taps = groups * group_channels, kernel_h * kernel_w
     checks.check_shape("base", base, (1,), "one factor for the layer")
     checks.check_shape("shape", shape, (channels, taps, taps), "a matrix per input channel")
-    # Taking out the mean and putting it back folds into the small matrices.
-    mixing = shape + (base - shape.sum(2, keepdim=True)) / taps
     filters = weight.reshape(outputs // groups, channels, taps)
-    return torch.einsum("cms,ocs->ocm", mixing, filters).reshape(weight.shape)
+    if weight.is_cpu and taps <= _MAX_KERNEL_TAPS and backend.request.name != "triton":
+        return _operator(filters, base, shape).reshape(weight.shape)
+    autocasts = autocast_dtype(weight) != weight.dtype
+    with torch.autocast(weight.device.type, enabled=False) if autocasts else nullcontext():
+        return reference.recompose(filters, base, shape).reshape(weight.shape)
+
+
+_operator = Operator(
+    "shape_recompose",
+    package="adaconv.ops.shape",
+    tensors=["Tensor input", "Tensor base", "Tensor shape"],
+    options=[],
+    reference=reference.recompose,
+    allocate=lambda filters, *_: torch.empty_like(filters),
+    multiply_adds=lambda filters, *_: filters[2],
+    validate=lambda *_: None,
+)
