@@ -1,11 +1,13 @@
 """What the layers share."""
 
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from adaconv.runtime import checks
+from adaconv.runtime.tensors import compute_dtype
 
 Device = torch.device | str | int | None
 
@@ -22,6 +24,18 @@ class Layer(nn.Module):
     def offset_parameters(self) -> list[nn.Parameter]:
         """The parameters that predict offsets and masks: `offset_lr_multiplier` is for these."""
         return []
+
+
+class FullPrecisionLayer(Layer):
+    """A layer of coordinates, which stay in float32 when it is cast to a half type."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def keep_precision(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            wide = compute_dtype(result)
+            return result if result.dtype == wide else tensor.to(result.device, wide)
+
+        return super()._apply(keep_precision, recurse)
 
 
 def factory(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:

@@ -1,14 +1,14 @@
 """The box convolution layer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import inf
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from adaconv.nn.base import Device, Layer, check_channels
+from adaconv.nn.base import Device, FullPrecisionLayer, check_channels
 from adaconv.nn.box_drawing import draw_boxes
 from adaconv.ops.box.function import box_conv2d
 from adaconv.runtime import checks
@@ -21,7 +21,7 @@ _SCALE_KEY = "pixels_per_unit"
 _LEAST_GAP = {True: 0.00110004673, False: 1.00109992752}
 
 
-class BoxConv2d(Layer):
+class BoxConv2d(FullPrecisionLayer):
     """Averages each channel over `num_filters` rectangles whose edges are learned.
 
     Maps `(N, C, H, W)` to `(N, C * num_filters, ceil(H / stride_h), ceil(W / stride_w))`.
@@ -92,15 +92,26 @@ class BoxConv2d(Layer):
         factor = self.reparametrization_factor
         return self.max_input_h * factor, self.max_input_w * factor
 
-    def _axes(self) -> tuple[tuple[Tensor, Tensor, int, float], ...]:
-        return (
-            (self.x_min, self.x_max, self.max_input_h, self.scale[0]),
-            (self.y_min, self.y_max, self.max_input_w, self.scale[1]),
-        )
+    def _edges(self) -> list[tuple[Tensor, float]]:
+        rows, columns = self.scale
+        return [
+            (self.x_min, rows),
+            (self.x_max, rows),
+            (self.y_min, columns),
+            (self.y_max, columns),
+        ]
+
+    def _pixels(self) -> Tensor:
+        edges = [cast(edge, compute_dtype(edge)) * scale for edge, scale in self._edges()]
+        return torch.stack(edges, -1)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        for low, high, size, scale in self._axes():
+        axes = (
+            (self.x_min, self.x_max, self.max_input_h),
+            (self.y_min, self.y_max, self.max_input_w),
+        )
+        for (low, high, size), scale in zip(axes, self.scale, strict=True):
             reach, least = size / 2.4 - 1, 1.0
             if reach <= least:
                 reach, least = (size - 1) / 3, (size - 1) / 6
@@ -116,12 +127,9 @@ class BoxConv2d(Layer):
         Edges are clipped to the layer's reach and thin or inverted boxes are widened, with no
         write to the parameters. Those get the clipped box's gradient, so none is ever stuck.
         """
-        axes = []
-        for low, high, size, scale in self._axes():
-            pixels = _pixels(low, high, scale)
-            fixed = pixels.detach()
-            axes.append(self._clip(fixed, size) + (pixels - fixed))
-        return torch.cat(axes, -1)
+        pixels = self._pixels()
+        fixed = pixels.detach()
+        return self._clip(fixed) + (pixels - fixed)
 
     @torch.no_grad()
     def clip_boxes(self) -> None:
@@ -129,29 +137,29 @@ class BoxConv2d(Layer):
 
         Called after each optimiser step, this is the paper's projected gradient descent.
         """
-        for low, high, size, scale in self._axes():
-            pixels = _pixels(low, high, scale)
-            clipped = self._clip(pixels, size)
-            for index, edge in enumerate((low, high)):
-                moved = clipped[..., index] != pixels[..., index]
-                edge.copy_(torch.where(moved, clipped[..., index] / scale, edge))
+        pixels = self._pixels()
+        clipped = self._clip(pixels)
+        for index, (edge, scale) in enumerate(self._edges()):
+            moved = clipped[..., index] != pixels[..., index]
+            edge.copy_(torch.where(moved, clipped[..., index] / scale, edge))
 
-    def _clip(self, pixels: Tensor, size: int) -> Tensor:
-        """Project `(..., 2)` pairs of edges onto the valid ones."""
+    def _clip(self, pixels: Tensor) -> Tensor:
         gap = _LEAST_GAP[bool(self.exact)]
-        low, high = pixels.clamp(-size - 1, size - 1).unbind(-1)
+        pairs = pixels.unflatten(-1, (2, 2))
+        rows, columns = pairs.unbind(-2)
+        rows = rows.clamp(-self.max_input_h - 1, self.max_input_h - 1)
+        columns = columns.clamp(-self.max_input_w - 1, self.max_input_w - 1)
+        low, high = torch.stack((rows, columns), -2).unbind(-1)
         middle = (low + high) / 2
         clipped = torch.stack((low.minimum(middle - gap / 2), high.maximum(middle + gap / 2)), -1)
-        # Widening can carry an edge past the limit, so a box already widened is left alone.
-        low, high = pixels.unbind(-1)
+        # Widening can carry an edge up to half the gap past the limit: leave such a box alone.
         rounding = (middle.abs() + 2) * (4 * torch.finfo(pixels.dtype).eps)
-        excess = ((high - low - gap).abs()).maximum(((low + high) / 2 + 1).abs() - size)
-        return torch.where((excess <= rounding).unsqueeze(-1), pixels, clipped)
+        excess = (pairs[..., 1] - pairs[..., 0] - gap).abs().maximum(low - high + gap / 2)
+        return torch.where((excess <= rounding).unsqueeze(-1), pairs, clipped).flatten(-2)
 
     def get_actual_parameters(self) -> tuple[Tensor, ...]:
         """Return `x_min, x_max, y_min, y_max` in pixels: detached, neither clipped nor rounded."""
-        axes = [_pixels(low, high, scale) for low, high, _, scale in self._axes()]
-        return torch.cat(axes, -1).detach().unbind(-1)
+        return self._pixels().detach().unbind(-1)
 
     def draw_boxes(
         self,
@@ -179,14 +187,6 @@ class BoxConv2d(Layer):
         stride = self.stride_h, self.stride_w
         return box_conv2d(input, self.boxes(), stride, self.normalize, self.exact)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def keep_precision(tensor: Tensor) -> Tensor:
-            result = fn(tensor)
-            wide = compute_dtype(result)
-            return result if result.dtype == wide else tensor.to(result.device, wide)
-
-        return super()._apply(keep_precision, recurse)
-
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + _SCALE_KEY] = self.x_min.new_tensor(self.scale)
@@ -202,7 +202,3 @@ class BoxConv2d(Layer):
                 if ratio != 1 and prefix + name in state_dict:
                     state_dict[prefix + name] = state_dict[prefix + name] * ratio
         super()._load_from_state_dict(state_dict, prefix, *arguments)
-
-
-def _pixels(low: Tensor, high: Tensor, scale: float) -> Tensor:
-    return cast(torch.stack((low, high), -1), compute_dtype(low)) * scale
