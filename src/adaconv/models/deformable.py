@@ -5,21 +5,17 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
 
+from adaconv.conversion import convert
 from adaconv.models.parts import dilate, resize, resnet
 from adaconv.nn import DeformConv2dPack
+from adaconv.nn.base import check_divides
 
 
 def _deform(model: nn.Module, stages: Sequence[int], offset_groups: int) -> None:
     if not set(stages) <= {1, 2, 3, 4}:
         raise ValueError(f"deform_stages must hold numbers from 1 to 4; got {stages!r}")
-    for stage in set(stages):
-        for block in model.get_submodule(f"layer{stage}").children():
-            conv = block.get_submodule("conv2")
-            geometry = conv.kernel_size, conv.stride, conv.padding, conv.dilation
-            block.conv2 = DeformConv2dPack(
-                conv.in_channels, conv.out_channels, *geometry, deform_groups=offset_groups
-            )
-            block.conv2.weight = conv.weight
+    check_divides("offset_groups", offset_groups, "the narrowest stage's width", 64)
+    convert(model, "deform", [f"layer{n}.*.conv2" for n in stages], deform_groups=offset_groups)
 
 
 def classifier(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models._utils import IntermediateLayerGetter
 
-import adaconv
+from adaconv.conversion import convert
 from adaconv.models.parts import conv_bn_relu, dilate, named, resize, resnet
 
 
@@ -73,4 +73,4 @@ def deeplabv3plus(
 ) -> nn.Module:
     """Channels are RGB, then HHA (`in_chans=6`) or depth (4), or both in that order (7)."""
     model = DeepLabV3Plus(name, num_classes, in_chans, output_stride)
-    return model if plain else adaconv.convert(model, "shape")
+    return model if plain else convert(model, "shape")

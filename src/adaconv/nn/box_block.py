@@ -1,5 +1,6 @@
 """The residual block of the box networks."""
 
+import torch
 from torch import Tensor, nn
 
 from adaconv.nn.box import BoxConv2d
@@ -9,7 +10,8 @@ from adaconv.runtime import checks
 class BoxResidualBlock(nn.Module):
     """`ReLU(x + branch(x))`: narrow with a 1x1 convolution, then widen again with boxes.
 
-    The block keeps its input's shape, and loads the original's keys.
+    The block keeps its input's shape, and loads the original's keys. It starts near the identity,
+    with boxes of many sizes and most of them small, which learns sooner than the original's start.
 
     Args:
         channels: input and output channels, a multiple of `num_filters`.
@@ -40,12 +42,19 @@ class BoxResidualBlock(nn.Module):
             raise ValueError(
                 f"channels must be a multiple of num_filters, {num_filters}; got {channels}"
             )
+        boxes = BoxConv2d(planes, num_filters, max_input_h, max_input_w, reparametrization_factor)
+        norm = nn.BatchNorm2d(channels)
+        with torch.no_grad():
+            shrink = 16 ** -torch.rand_like(boxes.x_min)
+            for edge in boxes.parameters():
+                edge *= shrink
+            norm.weight.fill_(0.1)
         self.main_branch = nn.Sequential(
             nn.Conv2d(channels, planes, 1, bias=False),
             nn.BatchNorm2d(planes),
             *([nn.ReLU(inplace=True)] if inner_relu else []),
-            BoxConv2d(planes, num_filters, max_input_h, max_input_w, reparametrization_factor),
-            nn.BatchNorm2d(channels),
+            boxes,
+            norm,
             nn.Dropout2d(dropout, inplace=True),
         )
 
