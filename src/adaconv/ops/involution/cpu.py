@@ -20,7 +20,7 @@ from adaconv.runtime.cpu.planning import (
     even_size,
     round_up,
 )
-from adaconv.runtime.cpu.pointers import Pointer, prefetch
+from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.shuffles import sum_lanes, sum_rows
 from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
 

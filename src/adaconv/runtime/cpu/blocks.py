@@ -39,19 +39,25 @@ def clear(buffer: Pointer, count: int) -> None:
         buffer[index] = 0
 
 
+@inline
+def _density(axis: Triple, side: int) -> int:
+    return axis[side] if axis[0] > 1 else 2**62
+
+
 @routine
 def copy(target: Pointer, to: Triple, source: Pointer, of: Triple, size: Triple) -> None:
     """Copy a 3-D block, given the target's strides `to` and the source's `of`."""
     # Each axis is (count, target stride, source stride).
-    outer, middle, inner = (size[1], to[1], of[1]), (size[0], to[0], of[0]), (size[2], to[2], of[2])
-    if size[2] == 1:
+    outer, middle, inner = (size[0], to[0], of[0]), (size[1], to[1], of[1]), (size[2], to[2], of[2])
+    if to[1] == size[2] * to[2] and of[1] == size[2] * of[2]:
+        middle, inner = (1, 0, 0), (size[1] * size[2], to[2], of[2])
+    # Innermost goes the axis that is densest in the target, then the densest in the source.
+    if _density(outer, 1) < _density(inner, 1):
         outer, inner = inner, outer
-    elif to[1] == size[2] * to[2] and of[1] == size[2] * of[2]:
-        outer, inner = (1, 0, 0), (size[1] * size[2], to[2], of[2])
-    elif size[0] == 1:
-        outer, middle = middle, outer
-    if middle[1] < inner[1] and middle[0] > 1:
+    if _density(middle, 1) < _density(inner, 1):
         middle, inner = inner, middle
+    if _density(outer, 2) < _density(middle, 2):
+        outer, middle = middle, outer
     rows, to_row, of_row = middle
     columns, to_column, of_column = inner
     vector, square = shape_for(target, 1, SIDE), shape_for(target, SIDE, SIDE)

@@ -36,6 +36,16 @@ def transpose(_: Any, tile: Any) -> Any:
 
 
 @intrinsic
+def stack(_: Any, upper: Any, lower: Any) -> Any:
+    """One tile's rows, then another's."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.pack_array(builder, [row for v in values for row in rows_of(builder, v)])
+
+    return TileType(upper.dtype, upper.rows + lower.rows, upper.lanes)(upper, lower), emit
+
+
+@intrinsic
 def sum_rows(_: Any, tile: Any) -> Any:
     """Add the rows together, giving one row."""
 

@@ -1,0 +1,294 @@
+"""Both RoI pooling operators on CPUs. Vectors run along the channels that share a bin's place."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from adaconv.ops.roi.cpu_axis import ENTRY, SLOPE, WEIGHT, axis_geometry, axis_size
+from adaconv.ops.sampling.cpu_planes import (
+    Planes,
+    block_channels,
+    empty_planes,
+    pack,
+    plan_planes,
+    unpack,
+)
+from adaconv.runtime.cpu.blocks import at, clear, read, write
+from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.planning import (
+    TASKS_PER_THREAD,
+    cached_plan,
+    ceil_div,
+    even_size,
+    odd_lines,
+)
+from adaconv.runtime.cpu.pointers import Pointer, as_indices
+from adaconv.runtime.cpu.shuffles import total
+from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
+
+
+class Plan(NamedTuple):
+    samples: int
+    group_size: int
+    # A task's RoIs, blocks of one class, and rows of score maps.
+    rois: int
+    blocks: int
+    map_rows: int
+    # Scratch memory: where the columns' entries and the bins start, and a bin's pitch.
+    columns_at: int
+    bins_at: int
+    pitch: int
+
+
+@kernel
+def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
+    Block, (bounded, side, list_pixels) = TileType(dtype, 1, lanes), axis_geometry(dtype)
+
+    @inline
+    def average(
+        value: Pointer,
+        plane: Pointer,
+        rows: tuple[Pointer, int],
+        columns: tuple[Pointer, int],
+        share: float,
+    ) -> None:
+        sums, row = zeros(Block), rows[0]
+        for _ in range(rows[1]):
+            line, column = plane + as_indices(row)[0] * lanes, columns[0]
+            for _ in range(columns[1]):
+                pixel = load(Block, line + as_indices(column)[0] * lanes, 0)
+                sums += pixel * (row[WEIGHT] * column[WEIGHT])
+                column += ENTRY
+            row += ENTRY
+        store(value, 0, sums * share)
+
+    @inline
+    def spread(
+        value: Pointer,
+        plane: Pointer,
+        grad_plane: Pointer,
+        rows: tuple[Pointer, int],
+        columns: tuple[Pointer, int],
+        share: float,
+        wants: tuple[bool, bool],
+    ) -> tuple[float, float]:
+        """Add to the input's gradient, and return that of the bin's y and x."""
+        gradient = load(Block, value, 0) * share
+        along_y, along_x, row = zeros(Block), zeros(Block), rows[0]
+        for _ in range(rows[1]):
+            column = columns[0]
+            for _ in range(columns[1]):
+                place = (as_indices(row)[0] + as_indices(column)[0]) * lanes
+                if wants[0]:
+                    added = gradient * (row[WEIGHT] * column[WEIGHT])
+                    store(grad_plane + place, 0, load(Block, grad_plane + place, 0) + added)
+                if wants[1]:
+                    pixel = load(Block, plane + place, 0)
+                    along_y += pixel * (row[SLOPE] * column[WEIGHT])
+                    along_x += pixel * (row[WEIGHT] * column[SLOPE])
+                column += ENTRY
+            row += ENTRY
+        return total(along_y * gradient), total(along_x * gradient)
+
+    def task(
+        index: int,
+        scratch: Pointer,
+        output: View,
+        grad_input: Pointer,
+        grad_shifts: View,
+        input: Pointer,
+        rois: Pointer,
+        offset: View,
+        wants_input: int,
+        spatial_scale: float,
+        offset_scale: float,
+        planes: Planes,
+        plan: Plan,
+    ) -> None:
+        roi_count, _, bins_h, bins_w = output.shape
+        sensitive, maps = plan.group_size > 0, max(plan.group_size, 1)
+        pieces = -(-planes.blocks_per_run // plan.blocks)
+        index, map_part = divmod(index, -(-maps // plan.map_rows))
+        index, piece = divmod(index, pieces)
+        # Forward, `run` is a run of RoIs. Backward it is an image, whose planes the task owns.
+        run, class_ = divmod(index, planes.blocks // planes.blocks_per_run)
+        first_block = class_ * planes.blocks_per_run + piece * plan.blocks
+        blocks = min(plan.blocks, planes.blocks_per_run - piece * plan.blocks)
+        channel = block_channels(planes, first_block)[0]
+        channels = min(blocks * lanes, (class_ + 1) * planes.run - channel)
+        first_map, end_map = map_part * plan.map_rows, min((map_part + 1) * plan.map_rows, maps)
+        top, bottom = -(-first_map * bins_h // maps), -(-end_map * bins_h // maps)
+        block_size = planes.score_maps * planes.size
+        rows, columns, bins = scratch, scratch + plan.columns_at, scratch + plan.bins_at
+        size, strides = (channels, bottom - top, bins_w), (1, bins_w * plan.pitch, plan.pitch)
+        wants = wants_input > 0, grad_shifts.shape[0] > 0
+        first_roi, end_roi = run * plan.rois, min((run + 1) * plan.rois, roi_count)
+        if backward:
+            first_roi, end_roi = 0, roi_count
+            clear(bins, size[1] * strides[1])
+            for block in range(blocks if wants_input else 0):
+                owned = (run * planes.blocks + first_block + block) * block_size
+                start, end = first_map * maps * planes.size, end_map * maps * planes.size
+                clear(grad_input + (owned + start), end - start)
+
+        for roi in range(first_roi, end_roi):
+            box = rois + 5 * roi
+            image = int(box[0])
+            if backward:
+                if image != run:
+                    continue
+                read(bins, strides, output, (roi, channel, top, 0), size)
+            side_x = side(box[1], box[3], bins_w, spatial_scale, plan.samples, sensitive)
+            side_y = side(box[2], box[4], bins_h, spatial_scale, plan.samples, sensitive)
+            origin = (image * planes.blocks + first_block) * block_size + (
+                2 * planes.width + 3
+            ) * lanes
+            for bin_y in range(top, bottom):
+                for bin_x in range(bins_w):
+                    shift_x = shift_y = dtype(0)
+                    if offset.shape[0] > 0:
+                        part = (
+                            _cell(bin_y, bins_h, offset.shape[2]),
+                            _cell(bin_x, bins_w, offset.shape[3]),
+                        )
+                        pair = at(offset, (roi, 2 * class_, part[0], part[1]))
+                        shift_x = bounded(pair[0]) * dtype(offset_scale)
+                        shift_y = bounded(pair[offset.strides[1]]) * dtype(offset_scale)
+                    height, share_y = list_pixels(
+                        rows, side_y, shift_y, bin_y, planes.height, planes.width + 1, sensitive
+                    )
+                    width, share_x = list_pixels(
+                        columns, side_x, shift_x, bin_x, planes.width, 1, sensitive
+                    )
+                    window, share = ((rows, height), (columns, width)), share_y * share_x
+                    score_map = _cell(bin_y, bins_h, maps) * maps + _cell(bin_x, bins_w, maps)
+                    plane = origin + score_map * planes.size
+                    value = bins + ((bin_y - top) * bins_w + bin_x) * plan.pitch
+                    grad_y, grad_x = 0.0, 0.0
+                    for _ in range(blocks):
+                        if backward:
+                            slopes = spread(
+                                value,
+                                input + plane,
+                                grad_input + plane,
+                                window[0],
+                                window[1],
+                                share,
+                                wants,
+                            )
+                            grad_y, grad_x = grad_y + slopes[0], grad_x + slopes[1]
+                        else:
+                            average(value, input + plane, window[0], window[1], share)
+                        plane += block_size
+                        value += lanes
+                    if backward and wants[1]:
+                        pair = at(grad_shifts, (piece * roi_count + roi, 2 * class_, bin_y, bin_x))
+                        pair[0] = grad_x * side_x.length * offset_scale
+                        pair[grad_shifts.strides[1]] = grad_y * side_y.length * offset_scale
+            if not backward:
+                write(output, (roi, channel, top, 0), size, bins, strides)
+
+    return task
+
+
+@inline
+def _cell(bin_: int, bins: int, cells: int) -> int:
+    """Which of `cells` equal parts of a RoI a bin starts in. The usual cases need no division."""
+    return bin_ if cells == bins else 0 if cells == 1 else bin_ * cells // bins
+
+
+@cached_plan
+def _plan(
+    backward: bool,
+    dtype: torch.dtype,
+    input_shape: Sequence[int],
+    output_shape: Sequence[int],
+    classes: int,
+    samples: int,
+    group_size: int,
+    threads: int,
+) -> tuple[Grid, Planes, Plan]:
+    images, _, height, width = input_shape
+    rois, channels, bins_h, bins_w = output_shape
+    maps, most_lanes = max(group_size, 1), (128 if backward else 256) // dtype.itemsize
+    planes = plan_planes(channels, height, width, channels // classes, most_lanes, maps**2)
+    blocks, map_rows = even_size(planes.blocks_per_run, 256 // planes.lanes), maps
+    if backward:
+        runs, parts = images, ceil_div(threads, images * classes)
+        map_rows = ceil_div(maps, parts)
+        parts = ceil_div(parts, ceil_div(maps, map_rows))
+        blocks = min(blocks, ceil_div(planes.blocks_per_run, parts))
+    else:
+        runs = ceil_div(rois, ceil_div(rois, ceil_div(2 * TASKS_PER_THREAD * threads, classes)))
+    pitch, bins_at = odd_lines(blocks * planes.lanes), axis_size(height) + axis_size(width)
+    grid = Grid(
+        tasks=runs * classes * ceil_div(planes.blocks_per_run, blocks) * ceil_div(maps, map_rows),
+        scratch=bins_at + bins_h * bins_w * pitch,
+        work=rois * bins_h * bins_w * (1000 * classes + 32 * channels),
+    )
+    shares = ceil_div(rois, runs), blocks, map_rows
+    return grid, planes, Plan(samples, group_size, *shares, axis_size(height), bins_at, pitch)
+
+
+def _prepare(
+    backward: bool, output: Tensor, input: Tensor, offset: Tensor | None, options: Sequence[Any]
+) -> tuple[Grid, tuple[float, float, Planes, Plan]]:
+    _, spatial_scale, samples, offset_scale, group_size = options
+    classes = 1 if offset is None else offset.shape[1] // 2
+    shapes, threads = (input.shape, output.shape), torch.get_num_threads()
+    grid, planes, plan = _plan(
+        backward, input.dtype, *shapes, classes, samples, group_size, threads
+    )
+    return grid, (spatial_scale, offset_scale, planes, plan)
+
+
+def forward(
+    output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any
+) -> None:
+    """Fill `output`."""
+    grid, settings = _prepare(False, output, input, offset, options)
+    planes = settings[2]
+    tensors = output, None, None, pack(input, planes), rois.contiguous(), offset
+    _pool(input.dtype, planes.lanes, False)(grid, *tensors, False, *settings)
+
+
+def backward(
+    gradients: Sequence[Tensor | None],
+    grad_output: Tensor,
+    input: Tensor,
+    rois: Tensor,
+    offset: Tensor | None,
+    *options: Any,
+) -> None:
+    """Fill the gradients of the input and the offsets."""
+    grad_input, _, grad_offset = gradients
+    grid, settings = _prepare(True, grad_output, input, offset, options)
+    planes, plan = settings[2:]
+    grad_planes = None if grad_input is None else empty_planes(input, planes)
+    packed = grad_shifts = None
+    if grad_offset is not None:
+        # A gradient for each bin, from each piece of a class's channels.
+        pieces = ceil_div(planes.blocks_per_run, plan.blocks)
+        shape = pieces * len(rois), grad_offset.shape[1], *grad_output.shape[2:]
+        packed, grad_shifts = pack(input, planes), input.new_empty(shape)
+    tensors = grad_output, grad_planes, grad_shifts, packed, rois.contiguous(), offset
+    _pool(input.dtype, planes.lanes, True)(grid, *tensors, grad_input is not None, *settings)
+    if grad_input is not None and grad_planes is not None:
+        unpack(grad_input, grad_planes, planes)
+    if grad_offset is not None and grad_shifts is not None:
+        grad_offset.copy_(
+            _sum_into_parts(grad_shifts.unflatten(0, (pieces, -1)).sum(0), grad_offset.shape)
+        )
+
+
+def _sum_into_parts(per_bin: Tensor, shape: Sequence[int]) -> Tensor:
+    for axis in (2, 3):
+        bins, parts = per_bin.shape[axis], shape[axis]
+        if bins != parts:
+            summed = per_bin.new_zeros((*shape[: axis + 1], *per_bin.shape[axis + 1 :]))
+            per_bin = summed.index_add_(
+                axis, torch.arange(bins, device="cpu") * parts // bins, per_bin
+            )
+    return per_bin
