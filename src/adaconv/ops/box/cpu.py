@@ -12,7 +12,8 @@ from torch import Tensor
 
 from adaconv.ops.box.cpu_window import LANES, Lines, Window, shifted_dot, slide, window
 from adaconv.runtime.cpu.blocks import at, clear, copy, read, write
-from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import Grid, View, kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.relayout import relayout

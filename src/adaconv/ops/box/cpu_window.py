@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adaconv.ops.box.reference import MAX_EDGE
-from adaconv.runtime.cpu.kernel import inline, routine
+from adaconv.runtime.cpu.jit import inline, routine
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.shuffles import total
 from adaconv.runtime.cpu.tiles import load, shape_for, store, zeros

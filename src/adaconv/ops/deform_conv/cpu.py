@@ -22,7 +22,8 @@ from adaconv.ops.sampling.cpu_planes import Planes, plan_planes
 from adaconv.ops.sampling.cpu_table import TAPS, Window, bilinear, plane_of
 from adaconv.ops.sampling.cpu_weights import Matrices, matrix_of
 from adaconv.runtime.cpu.blocks import clear
-from adaconv.runtime.cpu.kernel import inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.product import product, product_shape

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.blocks import at, clear, read, write
-from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import Grid, View, kernel
 from adaconv.runtime.cpu.planning import (
     TASKS_PER_THREAD,
     cached_plan,

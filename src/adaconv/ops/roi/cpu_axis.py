@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from adaconv.ops.roi.reference import MAX_COORDINATE
-from adaconv.runtime.cpu.kernel import inline
+from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.pointers import Pointer, as_indices
 from adaconv.runtime.cpu.tiles import TileType, store, zeros
 

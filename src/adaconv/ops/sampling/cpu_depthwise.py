@@ -10,7 +10,8 @@ from adaconv.ops.sampling.cpu_loops import Step, backward_task, forward_task
 from adaconv.ops.sampling.cpu_planes import Planes, plan_planes
 from adaconv.ops.sampling.cpu_table import TAPS, bilinear, plane_of
 from adaconv.ops.sampling.cpu_weights import Matrices
-from adaconv.runtime.cpu.kernel import inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.tiles import TileType, load, store

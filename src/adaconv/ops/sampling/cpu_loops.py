@@ -20,7 +20,8 @@ from adaconv.ops.sampling.cpu_table import (
 )
 from adaconv.ops.sampling.cpu_weights import Matrices
 from adaconv.runtime.cpu.blocks import clear, copy
-from adaconv.runtime.cpu.kernel import View, inline
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import View
 from adaconv.runtime.cpu.pointers import Pointer
 
 

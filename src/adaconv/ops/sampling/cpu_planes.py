@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from adaconv.runtime.cpu.blocks import at, clear, copy
-from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import Grid, View, kernel
 from adaconv.runtime.cpu.planning import ceil_div, even_size, round_up
 from adaconv.runtime.cpu.pointers import Pointer
 

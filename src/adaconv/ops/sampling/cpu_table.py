@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 from adaconv.ops.sampling.cpu_planes import Planes
 from adaconv.ops.sampling.reference import MAX_SHIFT
 from adaconv.runtime.cpu.blocks import at, clear, copy
-from adaconv.runtime.cpu.kernel import View, inline, routine
+from adaconv.runtime.cpu.jit import inline, routine
+from adaconv.runtime.cpu.kernel import View
 from adaconv.runtime.cpu.pointers import Pointer, as_indices
 from adaconv.runtime.cpu.shuffles import stack, sum_lanes, sum_rows
 from adaconv.runtime.cpu.tiles import (

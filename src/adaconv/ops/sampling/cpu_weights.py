@@ -7,7 +7,8 @@ from torch import Tensor
 
 from adaconv.ops.sampling.cpu_planes import Planes, block_channels
 from adaconv.runtime.cpu.blocks import at, clear, copy
-from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import Grid, View, kernel
 from adaconv.runtime.cpu.pointers import Pointer
 
 

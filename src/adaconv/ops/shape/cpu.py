@@ -11,7 +11,8 @@ from torch import Tensor
 
 from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.blocks import Triple, at, clear, copy
-from adaconv.runtime.cpu.kernel import Grid, View, inline, kernel
+from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.kernel import Grid, View, kernel
 from adaconv.runtime.cpu.planning import ceil_div
 from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.shuffles import sum_rows

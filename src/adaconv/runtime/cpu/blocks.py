@@ -3,7 +3,8 @@
 This is what lets one compute loop serve NCHW, channels-last and every view of them.
 """
 
-from adaconv.runtime.cpu.kernel import View, inline, routine
+from adaconv.runtime.cpu.jit import inline, routine
+from adaconv.runtime.cpu.kernel import View
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.shuffles import SIDE, transpose
 from adaconv.runtime.cpu.tiles import load, shape_for, store
@@ -40,23 +41,34 @@ def clear(buffer: Pointer, count: int) -> None:
 
 
 @inline
-def _density(axis: Triple, side: int) -> int:
-    return axis[side] if axis[0] > 1 else 2**62
+def _density(count: int, stride: int) -> int:
+    return stride if count > 1 else 2**62
+
+
+@inline
+def copy(target: Pointer, to: Triple, source: Pointer, of: Triple, size: Triple) -> None:
+    """Copy a 3-D block, given the target's strides `to` and the source's `of`."""
+    outer, middle, inner = (size[0], to[0], of[0]), (size[1], to[1], of[1]), (size[2], to[2], of[2])
+    _copy(target, source, _plain(outer), _plain(middle), _plain(inner))
+
+
+@inline
+def _plain(axis: Triple) -> Triple:
+    # Numba would compile `_copy` again for each mix of constants.
+    return axis[0] + 0, axis[1] + 0, axis[2] + 0
 
 
 @routine
-def copy(target: Pointer, to: Triple, source: Pointer, of: Triple, size: Triple) -> None:
-    """Copy a 3-D block, given the target's strides `to` and the source's `of`."""
-    # Each axis is (count, target stride, source stride).
-    outer, middle, inner = (size[0], to[0], of[0]), (size[1], to[1], of[1]), (size[2], to[2], of[2])
-    if to[1] == size[2] * to[2] and of[1] == size[2] * of[2]:
-        middle, inner = (1, 0, 0), (size[1] * size[2], to[2], of[2])
+def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner: Triple) -> None:
+    """Each axis is `(count, target stride, source stride)`."""
+    if middle[1] == inner[0] * inner[1] and middle[2] == inner[0] * inner[2]:
+        middle, inner = (1, 0, 0), (middle[0] * inner[0], inner[1], inner[2])
     # Innermost goes the axis that is densest in the target, then the densest in the source.
-    if _density(outer, 1) < _density(inner, 1):
+    if _density(outer[0], outer[1]) < _density(inner[0], inner[1]):
         outer, inner = inner, outer
-    if _density(middle, 1) < _density(inner, 1):
+    if _density(middle[0], middle[1]) < _density(inner[0], inner[1]):
         middle, inner = inner, middle
-    if _density(outer, 2) < _density(middle, 2):
+    if _density(outer[0], outer[2]) < _density(middle[0], middle[2]):
         outer, middle = middle, outer
     rows, to_row, of_row = middle
     columns, to_column, of_column = inner

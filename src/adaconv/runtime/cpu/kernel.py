@@ -32,13 +32,8 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from adaconv.runtime.cpu import host, threads
+from adaconv.runtime.cpu.jit import OPTIONS, inline
 from adaconv.runtime.cpu.pointers import CHECK_BOUNDS, TRAP_BYTES, Pointer, PointerType, limit
-
-_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_INTERNAL = {**_OPTIONS, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-# Decorators for the functions that tasks call. One defined inside a kernel must be `inline`.
-inline: Any = numba.njit(forceinline=True, **_INTERNAL)
-routine: Any = numba.njit(**_INTERNAL)
 
 # Below this many multiply-adds a thread, waking threads costs more than it saves.
 _MIN_WORK = 50_000
@@ -156,9 +151,9 @@ def _compile(task: Callable[..., None], call: Any, name: str) -> Any:
     worker.__qualname__ = name
     worker_type = types.void(types.CPointer(types.int64))
     try:
-        return numba.cfunc(worker_type, cache=True, **_OPTIONS)(worker)
+        return numba.cfunc(worker_type, cache=True, **OPTIONS)(worker)
     except (RuntimeError, OSError):  # No folder can hold the cache.
-        return numba.cfunc(worker_type, **_OPTIONS)(worker)
+        return numba.cfunc(worker_type, **OPTIONS)(worker)
 
 
 _task: Any = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from adaconv.runtime.cpu import host
-from adaconv.runtime.cpu.kernel import inline
+from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.planning import round_up
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.tiles import Tile, TileType, load
