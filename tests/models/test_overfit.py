@@ -21,7 +21,9 @@ def photographs(size):
 
 def train(model, loss, steps, lr):
     model.to(memory_format=torch.channels_last)
-    optimizer = torch.optim.Adam(adaconv.parameter_groups(model, lr), fused=True)
+    # At the full rate, one Adam step would move offsets off these tiny maps.
+    groups = adaconv.parameter_groups(model, lr, offset_multiplier=0.01)
+    optimizer = torch.optim.Adam(groups, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, steps)
     for _ in range(steps):
         optimizer.zero_grad()
@@ -48,14 +50,15 @@ def train(model, loss, steps, lr):
         ("erfnet", 40, 1e-2),
         ("box_erfnet", 40, 1e-2),
         ("rednet50_semantic_fpn", 15, 1e-3),
-        ("deform_deeplab_resnet18", 15, 1e-3),
+        ("deform_deeplab_resnet18", 20, 2e-3),
         ("shapeconv_deeplabv3plus_resnet18", 15, 2e-3),
     ],
 )
 def test_segmenter(name, steps, lr):
-    images = photographs((64, 64)) * 4 - 2
-    masks = torch.zeros(2, 64, 64, dtype=torch.int64)
-    for index, (left, top, right, bottom) in enumerate((BOXES * 64).long()):
+    side = 96 if name == "deform_deeplab_resnet18" else 40  # Its logits are at stride 16.
+    images = photographs((side, side)) * 4 - 2
+    masks = torch.zeros(2, side, side, dtype=torch.int64)
+    for index, (left, top, right, bottom) in enumerate((BOXES * side).long()):
         masks[index, top:bottom, left:right] = index + 1
     model = shallow(small(name))
     train(model, lambda: F.cross_entropy(model(images), masks), steps, lr)
@@ -66,18 +69,19 @@ def test_segmenter(name, steps, lr):
 
 
 @pytest.mark.parametrize(
-    ("name", "steps"),
+    ("name", "lr"),
     [
-        ("rednet50_faster_rcnn", 30),
-        ("deform_faster_rcnn_resnet18", 30),
-        ("deform_rfcn_resnet18", 30),
+        ("deform_faster_rcnn_resnet18", 1e-3),
+        ("deform_rfcn_resnet18", 3e-3),
+        ("rednet50_faster_rcnn", 3e-4),
     ],
 )
-def test_detector(name, steps):
+def test_detector(name, lr):
     images = photographs((64, 64))
     targets = [{"boxes": BOXES[[i]] * 64, "labels": torch.tensor([i + 1])} for i in range(2)]
-    model = shallow(small(name))
-    train(model, lambda: sum(model(images, targets).values()), steps, lr=1e-3)
+    sampling = {"box_batch_size_per_image": 8, "box_positive_fraction": 0.5}
+    model = shallow(small(name, anchor_sizes=(24, 32, 40, 48, 64), **sampling))
+    train(model, lambda: sum(model(images, targets).values()), 40, lr)
     for found, target in zip(model(images), targets, strict=True):
         assert found["labels"][0] == target["labels"]
         assert found["scores"][0] > 0.5
