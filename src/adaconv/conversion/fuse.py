@@ -13,6 +13,7 @@ from adaconv.conversion.dataflow import exclusive_pairs
 from adaconv.conversion.frozen import FrozenBoxConv2d, ScaleShift
 from adaconv.conversion.padding import PLAIN_CONVOLUTIONS
 from adaconv.nn import BoxConv2d, ShapeConv2d
+from adaconv.runtime.backend import backend
 from adaconv.runtime.tensors import compute_dtype
 
 _TRANSPOSED = "torch.ConvTranspose2d"
@@ -40,7 +41,8 @@ def fuse(model: nn.Module) -> nn.Module:
     a box convolution it becomes a scale and shift of that layer's output.
     """
     fused = _copy(model).eval()
-    with torch.no_grad():
+    # The reference spares compiling a kernel that would run once.
+    with torch.no_grad(), backend("reference"):
         fused = surgery.replace(fused, dict(_precomputed(fused)))
         fused = surgery.replace(fused, dict(_folded_norms(fused)))
     return fused.eval().requires_grad_(False)

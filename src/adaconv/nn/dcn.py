@@ -1,7 +1,7 @@
 """The DCNv3 and DCNv4 layers."""
 
 from collections.abc import Sequence
-from math import isqrt
+from math import sqrt
 
 import torch
 from torch import Tensor, nn
@@ -203,7 +203,7 @@ class DCNv4(_Aggregation):
         """Return `(N, Ho * Wo, C)`. `shape` is `(H, W)`; without it the map must be square."""
         checks.check_tensor("input", input, ("N", "H*W", "C"), input)
         tokens = input.shape[1]
-        height, width = (isqrt(int(tokens)),) * 2 if shape is None else shape
+        height, width = (int(sqrt(tokens)),) * 2 if shape is None else shape
         if height * width != tokens:
             raise ValueError(f"shape must be the (H, W) of input's {tokens} tokens; got {shape}")
         maps = input.unflatten(1, (height, width))

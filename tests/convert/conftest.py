@@ -1,0 +1,1 @@
+from tests.nn.conftest import _reference  # noqa: F401
