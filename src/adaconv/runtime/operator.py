@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from adaconv.runtime import backend
+from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.flops import register_flops
 from adaconv.runtime.tensors import cast, compute_dtype
 
@@ -216,4 +217,7 @@ def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
 
 def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
     """Somewhere to compute `result` in `dtype`: itself if it can be."""
-    return result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
+    result = with_huge_pages(result)
+    return (
+        result if result.dtype == dtype else with_huge_pages(torch.empty_like(result, dtype=dtype))
+    )

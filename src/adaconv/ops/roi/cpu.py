@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from adaconv.ops.roi.cpu_axis import ENTRY, SLOPE, WEIGHT, axis_geometry, axis_size
+from adaconv.ops.roi.cpu_axis import BINS, Axis, axis_geometry, axis_size, entry
 from adaconv.ops.sampling.cpu_planes import (
     Planes,
     block_channels,
@@ -24,6 +24,7 @@ from adaconv.runtime.cpu.planning import (
     ceil_div,
     even_size,
     odd_lines,
+    round_up,
 )
 from adaconv.runtime.cpu.pointers import Pointer, as_indices
 from adaconv.runtime.cpu.shuffles import total
@@ -39,58 +40,54 @@ class Plan(NamedTuple):
     map_rows: int
     # Scratch memory: where the columns' entries and the bins start, and a bin's pitch.
     columns_at: int
+    numbers_at: int
     bins_at: int
     pitch: int
 
 
 @kernel
 def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
-    Block, (bounded, side, list_pixels) = TileType(dtype, 1, lanes), axis_geometry(dtype)
+    Block, (side, list_pixels) = TileType(dtype, 1, lanes), axis_geometry(dtype)
+
+    Bins = TileType(dtype, 1, BINS)
 
     @inline
     def average(
-        value: Pointer,
-        plane: Pointer,
-        rows: tuple[Pointer, int],
-        columns: tuple[Pointer, int],
-        share: float,
+        value: Pointer, plane: Pointer, rows: Axis, columns: Axis, bin_: int, share: float
     ) -> None:
-        sums, row = zeros(Block), rows[0]
-        for _ in range(rows[1]):
-            line, column = plane + as_indices(row)[0] * lanes, columns[0]
-            for _ in range(columns[1]):
-                pixel = load(Block, line + as_indices(column)[0] * lanes, 0)
-                sums += pixel * (row[WEIGHT] * column[WEIGHT])
-                column += ENTRY
-            row += ENTRY
+        sums = zeros(Block)
+        for i in range(rows.count):
+            row, weight_y, _ = entry(rows, i, bin_)
+            for j in range(columns.count):
+                column, weight_x, _ = entry(columns, j, bin_)
+                sums += load(Block, plane + (row + column) * lanes, 0) * (weight_y * weight_x)
         store(value, 0, sums * share)
 
     @inline
     def spread(
         value: Pointer,
-        plane: Pointer,
-        grad_plane: Pointer,
-        rows: tuple[Pointer, int],
-        columns: tuple[Pointer, int],
+        planes: tuple[Pointer, Pointer],
+        rows: Axis,
+        columns: Axis,
+        bin_: int,
         share: float,
         wants: tuple[bool, bool],
     ) -> tuple[float, float]:
         """Add to the input's gradient, and return that of the bin's y and x."""
         gradient = load(Block, value, 0) * share
-        along_y, along_x, row = zeros(Block), zeros(Block), rows[0]
-        for _ in range(rows[1]):
-            column = columns[0]
-            for _ in range(columns[1]):
-                place = (as_indices(row)[0] + as_indices(column)[0]) * lanes
+        along_y, along_x = zeros(Block), zeros(Block)
+        for i in range(rows.count):
+            row, weight_y, slope_y = entry(rows, i, bin_)
+            for j in range(columns.count):
+                column, weight_x, slope_x = entry(columns, j, bin_)
+                place = (row + column) * lanes
                 if wants[0]:
-                    added = gradient * (row[WEIGHT] * column[WEIGHT])
-                    store(grad_plane + place, 0, load(Block, grad_plane + place, 0) + added)
+                    added = gradient * (weight_y * weight_x)
+                    store(planes[1] + place, 0, load(Block, planes[1] + place, 0) + added)
                 if wants[1]:
-                    pixel = load(Block, plane + place, 0)
-                    along_y += pixel * (row[SLOPE] * column[WEIGHT])
-                    along_x += pixel * (row[WEIGHT] * column[SLOPE])
-                column += ENTRY
-            row += ENTRY
+                    pixel = load(Block, planes[0] + place, 0)
+                    along_y += pixel * (slope_y * weight_x)
+                    along_x += pixel * (weight_y * slope_x)
         return total(along_y * gradient), total(along_x * gradient)
 
     def task(
@@ -125,6 +122,20 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
         rows, columns, bins = scratch, scratch + plan.columns_at, scratch + plan.bins_at
         size, strides = (channels, bottom - top, bins_w), (1, bins_w * plan.pitch, plan.pitch)
         wants = wants_input > 0, grad_shifts.shape[0] > 0
+        # For each bin: its row and column, its shifts, and where its offsets and score map are.
+        bin_count, padded = size[1] * bins_w, -(-size[1] * bins_w // BINS) * BINS
+        numbers, shifts = scratch + plan.numbers_at, scratch + (plan.numbers_at + 2 * padded)
+        parts, score_maps = as_indices(shifts + 2 * padded), as_indices(shifts + 3 * padded)
+        shares = shifts + 4 * padded
+        clear(numbers, 4 * padded)
+        for bin_ in range(bin_count):
+            y, x = top + bin_ // bins_w, bin_ % bins_w
+            numbers[bin_], numbers[padded + bin_] = x, y
+            parts[bin_] = (
+                y * offset.shape[2] // bins_h * offset.shape[3] + x * offset.shape[3] // bins_w
+            )
+            score_maps[bin_] = y * maps // bins_h * maps + x * maps // bins_w
+
         first_roi, end_roi = run * plan.rois, min((run + 1) * plan.rois, roi_count)
         if backward:
             first_roi, end_roi = 0, roi_count
@@ -141,63 +152,48 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
                 if image != run:
                     continue
                 read(bins, strides, output, (roi, channel, top, 0), size)
-            side_x = side(box[1], box[3], bins_w, spatial_scale, plan.samples, sensitive)
-            side_y = side(box[2], box[4], bins_h, spatial_scale, plan.samples, sensitive)
-            origin = (image * planes.blocks + first_block) * block_size + (
-                2 * planes.width + 3
-            ) * lanes
-            for bin_y in range(top, bottom):
-                for bin_x in range(bins_w):
-                    shift_x = shift_y = dtype(0)
-                    if offset.shape[0] > 0:
-                        part = (
-                            _cell(bin_y, bins_h, offset.shape[2]),
-                            _cell(bin_x, bins_w, offset.shape[3]),
-                        )
-                        pair = at(offset, (roi, 2 * class_, part[0], part[1]))
-                        shift_x = bounded(pair[0]) * dtype(offset_scale)
-                        shift_y = bounded(pair[offset.strides[1]]) * dtype(offset_scale)
-                    height, share_y = list_pixels(
-                        rows, side_y, shift_y, bin_y, planes.height, planes.width + 1, sensitive
-                    )
-                    width, share_x = list_pixels(
-                        columns, side_x, shift_x, bin_x, planes.width, 1, sensitive
-                    )
-                    window, share = ((rows, height), (columns, width)), share_y * share_x
-                    score_map = _cell(bin_y, bins_h, maps) * maps + _cell(bin_x, bins_w, maps)
-                    plane = origin + score_map * planes.size
-                    value = bins + ((bin_y - top) * bins_w + bin_x) * plan.pitch
+            side_x = side(box + 1, bins_w, planes.width, spatial_scale, plan.samples, sensitive)
+            side_y = side(box + 2, bins_h, planes.height, spatial_scale, plan.samples, sensitive)
+            pairs = at(offset, (roi, 2 * class_, 0, 0))
+            for bin_ in range(bin_count if offset.shape[0] > 0 else 0):
+                shifts[bin_] = pairs[parts[bin_]] * dtype(offset_scale)
+                shifts[padded + bin_] = pairs[offset.strides[1] + parts[bin_]] * dtype(offset_scale)
+            grad_pairs = at(grad_shifts, (piece * roi_count + roi, 2 * class_, top, 0))
+            first_pixel = (2 * planes.width + 3) * lanes
+            origin = (image * planes.blocks + first_block) * block_size + first_pixel
+            for first in range(0, bin_count, BINS):
+                shift, number = load(Bins, shifts + first, 0), load(Bins, numbers + first, 0)
+                along_x, share_x = list_pixels(
+                    columns, side_x, shift, number, planes.width, 1, sensitive
+                )
+                shift = load(Bins, shifts + (padded + first), 0)
+                number = load(Bins, numbers + (padded + first), 0)
+                along_y, share_y = list_pixels(
+                    rows, side_y, shift, number, planes.height, planes.width + 1, sensitive
+                )
+                store(shares, 0, share_x * share_y)
+                for lane in range(min(BINS, bin_count - first)):
+                    bin_, share = first + lane, shares[lane]
+                    plane, value = origin + score_maps[bin_] * planes.size, bins + bin_ * plan.pitch
                     grad_y, grad_x = 0.0, 0.0
                     for _ in range(blocks):
                         if backward:
-                            slopes = spread(
-                                value,
-                                input + plane,
-                                grad_input + plane,
-                                window[0],
-                                window[1],
-                                share,
-                                wants,
-                            )
+                            both = input + plane, grad_input + plane
+                            slopes = spread(value, both, along_y, along_x, lane, share, wants)
                             grad_y, grad_x = grad_y + slopes[0], grad_x + slopes[1]
                         else:
-                            average(value, input + plane, window[0], window[1], share)
+                            average(value, input + plane, along_y, along_x, lane, share)
                         plane += block_size
                         value += lanes
                     if backward and wants[1]:
-                        pair = at(grad_shifts, (piece * roi_count + roi, 2 * class_, bin_y, bin_x))
-                        pair[0] = grad_x * side_x.length * offset_scale
-                        pair[grad_shifts.strides[1]] = grad_y * side_y.length * offset_scale
+                        grad_pairs[bin_] = grad_x * side_x.length * offset_scale
+                        grad_pairs[grad_shifts.strides[1] + bin_] = (
+                            grad_y * side_y.length * offset_scale
+                        )
             if not backward:
                 write(output, (roi, channel, top, 0), size, bins, strides)
 
     return task
-
-
-@inline
-def _cell(bin_: int, bins: int, cells: int) -> int:
-    """Which of `cells` equal parts of a RoI a bin starts in. The usual cases need no division."""
-    return bin_ if cells == bins else 0 if cells == 1 else bin_ * cells // bins
 
 
 @cached_plan
@@ -223,14 +219,16 @@ def _plan(
         blocks = min(blocks, ceil_div(planes.blocks_per_run, parts))
     else:
         runs = ceil_div(rois, ceil_div(rois, ceil_div(2 * TASKS_PER_THREAD * threads, classes)))
-    pitch, bins_at = odd_lines(blocks * planes.lanes), axis_size(height) + axis_size(width)
+    pitch, columns_at = odd_lines(blocks * planes.lanes), axis_size(height, samples)
+    numbers_at = columns_at + axis_size(width, samples)
+    bins_at = round_up(numbers_at + 7 * round_up(bins_h * bins_w, BINS), 16)
     grid = Grid(
         tasks=runs * classes * ceil_div(planes.blocks_per_run, blocks) * ceil_div(maps, map_rows),
         scratch=bins_at + bins_h * bins_w * pitch,
         work=rois * bins_h * bins_w * (1000 * classes + 32 * channels),
     )
     shares = ceil_div(rois, runs), blocks, map_rows
-    return grid, planes, Plan(samples, group_size, *shares, axis_size(height), bins_at, pitch)
+    return grid, planes, Plan(samples, group_size, *shares, columns_at, numbers_at, bins_at, pitch)
 
 
 def _prepare(
@@ -245,13 +243,17 @@ def _prepare(
     return grid, (spatial_scale, offset_scale, planes, plan)
 
 
+def _dense(rois: Tensor, offset: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return rois.contiguous(), None if offset is None else offset.contiguous()
+
+
 def forward(
     output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, *options: Any
 ) -> None:
     """Fill `output`."""
     grid, settings = _prepare(False, output, input, offset, options)
     planes = settings[2]
-    tensors = output, None, None, pack(input, planes), rois.contiguous(), offset
+    tensors = output, None, None, pack(input, planes), *_dense(rois, offset)
     _pool(input.dtype, planes.lanes, False)(grid, *tensors, False, *settings)
 
 
@@ -274,7 +276,7 @@ def backward(
         pieces = ceil_div(planes.blocks_per_run, plan.blocks)
         shape = pieces * len(rois), grad_offset.shape[1], *grad_output.shape[2:]
         packed, grad_shifts = pack(input, planes), input.new_empty(shape)
-    tensors = grad_output, grad_planes, grad_shifts, packed, rois.contiguous(), offset
+    tensors = grad_output, grad_planes, grad_shifts, packed, *_dense(rois, offset)
     _pool(input.dtype, planes.lanes, True)(grid, *tensors, grad_input is not None, *settings)
     if grad_input is not None and grad_planes is not None:
         unpack(grad_input, grad_planes, planes)

@@ -11,6 +11,7 @@ from adaconv.ops.sampling.cpu_planes import Planes, pack, unpack
 from adaconv.ops.sampling.cpu_table import PIXELS, TABLE_SIZE, Window
 from adaconv.ops.sampling.cpu_weights import Matrices, pack_weight, unpack_weight
 from adaconv.runtime.cpu.kernel import Grid, Kernel
+from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.planning import TASKS_PER_THREAD, ceil_div, even_size, odd_lines, round_up
 
 
@@ -154,11 +155,11 @@ def run_backward(
 ) -> None:
     """Fill the gradients that are not None."""
     input, weight = _pack(plan, operands)
-    grad_input = None if gradients.input is None else torch.empty_like(input)
+    grad_input = None if gradients.input is None else with_huge_pages(torch.empty_like(input))
     runs, pieces = plan.grid.tasks // plan.split.shares, plan.split.pieces
     grad_weight = None
     if gradients.weight is not None and weight is not None:
-        grad_weight = weight.new_zeros((runs, weight.numel()))
+        grad_weight = with_huge_pages(weight.new_empty((runs, weight.numel()))).zero_()
     grad_offset, grad_mask = (
         each
         if each is None or pieces == 1

@@ -13,6 +13,7 @@ from torch import Tensor
 from adaconv.runtime.cpu.blocks import at, clear, copy
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import Grid, View, kernel
+from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.planning import ceil_div, even_size, round_up
 from adaconv.runtime.cpu.pointers import Pointer
 
@@ -89,7 +90,8 @@ def _run(packed: Tensor, maps: Tensor, planes: Planes, unpack: bool) -> None:
 
 def empty_planes(maps: Tensor, planes: Planes) -> Tensor:
     """Allocate planes for `(N, C, H, W)` maps."""
-    return maps.new_empty(maps.shape[0] * planes.blocks * planes.score_maps * planes.size)
+    count = maps.shape[0] * planes.blocks * planes.score_maps
+    return with_huge_pages(maps.new_empty(count * planes.size))
 
 
 def pack(maps: Tensor, planes: Planes) -> Tensor:

@@ -33,6 +33,7 @@ from torch import Tensor
 
 from adaconv.runtime.cpu import host, threads
 from adaconv.runtime.cpu.jit import OPTIONS, inline
+from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.pointers import CHECK_BOUNDS, TRAP_BYTES, Pointer, PointerType, limit
 
 # Below this many multiply-adds a thread, waking threads costs more than it saves.
@@ -76,7 +77,9 @@ class Kernel:
     def __call__(self, grid: Grid, *arguments: Any) -> None:
         count = max(1, min(torch.get_num_threads(), grid.tasks, grid.work // _MIN_WORK))
         share = -(-grid.scratch // 16) * 16
-        scratch = torch.empty(count * share, dtype=self.dtype, device="cpu") if share else None
+        scratch = None
+        if share:
+            scratch = with_huge_pages(torch.empty(count * share, dtype=self.dtype, device="cpu"))
         trap = ctypes.create_string_buffer(TRAP_BYTES) if CHECK_BOUNDS else None
         words = [count, grid.tasks, share, *_pointer(scratch, trap)]
         for kind, value in zip(self.kinds, arguments, strict=True):

@@ -4,10 +4,9 @@ from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle
+from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 
 # Shuffles work on eight lanes, in patterns that are one instruction on AVX and two on NEON.
 SIDE = 8
@@ -30,7 +29,7 @@ def transpose(_: Any, tile: Any) -> Any:
                 pair = rows[index], rows[index + distance]
                 rows[index] = shuffle(builder, *pair, low)
                 rows[index + distance] = shuffle(builder, *pair, high)
-        return cgutils.pack_array(builder, rows)
+        return tile_of(builder, rows)
 
     return tile(tile), emit
 
@@ -40,7 +39,7 @@ def stack(_: Any, upper: Any, lower: Any) -> Any:
     """One tile's rows, then another's."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return cgutils.pack_array(builder, [row for v in values for row in rows_of(builder, v)])
+        return tile_of(builder, [row for v in values for row in rows_of(builder, v)])
 
     return TileType(upper.dtype, upper.rows + lower.rows, upper.lanes)(upper, lower), emit
 
@@ -51,7 +50,7 @@ def sum_rows(_: Any, tile: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         total = reduce(partial(add, builder), rows_of(builder, values[0]))
-        return cgutils.pack_array(builder, [total])
+        return tile_of(builder, [total])
 
     return TileType(tile.dtype, 1, tile.lanes)(tile), emit
 
@@ -62,14 +61,14 @@ def sum_lanes(_: Any, tile: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = rows_of(builder, values[0])
-        result = context.get_value_type(signature.return_type).element(None)
+        result = ir.VectorType(rows[0].type.element, len(rows))(None)
         for first in range(0, len(rows), SIDE):
             some = rows[first : first + SIDE]
             sums = _sum_each(builder, some) if tile.lanes > 1 else None
             for lane, row in enumerate(some):
                 value = builder.extract_element(*((sums, _INT(lane)) if sums else (row, _INT(0))))
                 result = builder.insert_element(result, value, _INT(first + lane))
-        return cgutils.pack_array(builder, [result])
+        return tile_of(builder, [result])
 
     return TileType(tile.dtype, 1, tile.rows)(tile), emit
 
@@ -80,7 +79,9 @@ def total(_: Any, tile: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         row = reduce(partial(add, builder), rows_of(builder, values[0]))
-        return builder.extract_element(_sum_each(builder, [row]), _INT(0))
+        return builder.extract_element(
+            _sum_each(builder, [row]) if tile.lanes > 1 else row, _INT(0)
+        )
 
     return tile.dtype(tile), emit
 

@@ -6,6 +6,8 @@ becomes a fused multiply-add. Scalars, single rows and single lanes broadcast as
 
 import operator
 from collections.abc import Callable
+from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 from llvmlite import ir
@@ -28,16 +30,38 @@ class TileType(types.Type):
         super().__init__(f"Tile({dtype}, {rows}, {lanes})")
 
 
+def _piece_lanes(lanes: int) -> list[int]:
+    # LLVM carries a vector round a loop as scalars unless its length is a power of two.
+    return [1 << bit for bit in reversed(range(lanes.bit_length())) if lanes >> bit & 1]
+
+
 @register_model(TileType)
 class _TileModel(models.PrimitiveModel):
     def __init__(self, manager: Any, tile: TileType) -> None:
-        row = ir.VectorType(manager.lookup(tile.dtype).get_value_type(), tile.lanes)
+        element = manager.lookup(tile.dtype).get_value_type()
+        row = ir.LiteralStructType([ir.VectorType(element, n) for n in _piece_lanes(tile.lanes)])
         super().__init__(manager, tile, ir.ArrayType(row, tile.rows))
 
 
 def rows_of(builder: Any, tile: Any) -> list[Any]:
-    """Emit a tile's rows."""
-    return list(cgutils.unpack_tuple(builder, tile))
+    """Emit a tile's rows, each as one vector."""
+
+    def join(left: Any, right: Any) -> Any:
+        count, extra = left.type.count, right.type.count
+        widened = shuffle(
+            builder, right, right.type(ir.Undefined), (min(lane, extra) for lane in range(count))
+        )
+        return shuffle(builder, left, widened, range(count + extra))
+
+    rows = cgutils.unpack_tuple(builder, tile)
+    return [reduce(join, cgutils.unpack_tuple(builder, row)) for row in rows]
+
+
+def tile_of(builder: Any, rows: list[Any]) -> Any:
+    """Emit the tile with these rows."""
+    ends = [0, *accumulate(_piece_lanes(rows[0].type.count))]
+    pieces = [[shuffle(builder, row, row, range(*span)) for span in pairwise(ends)] for row in rows]
+    return cgutils.pack_array(builder, [cgutils.pack_struct(builder, row) for row in pieces])
 
 
 def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
@@ -74,7 +98,7 @@ def _elementwise(emit_row: Callable[..., Any]) -> Callable[..., Any]:
             for value, kind in zip(values, signature.args, strict=True)
         ]
         rows = [emit_row(builder, *row) for row in zip(*operands, strict=True)]
-        return cgutils.pack_array(builder, rows)
+        return tile_of(builder, rows)
 
     return emit
 
@@ -117,8 +141,9 @@ add = _arithmetic("add")
 for _name in ("add", "sub", "mul"):
     _define_binary(getattr(operator, _name), _arithmetic(_name))
     _define_binary(getattr(operator, f"i{_name}"), _arithmetic(_name))
-for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
+for _name, _symbol in {"eq": "==", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     _define_binary(getattr(operator, _name), _comparison(_symbol), types.boolean)
+_define_binary(operator.truediv, _arithmetic("div"))
 _define_binary(operator.and_, lambda builder, left, right: builder.and_(left, right))
 
 
@@ -151,9 +176,8 @@ def zeros(_: Any, shape: Any) -> Any:
     return tile(shape), lambda context, *_: context.get_constant_null(tile)
 
 
-def _row_addresses(builder: Any, pointer: Any, stride: Any, tile: Any) -> list[Any]:
-    row = tile.element
-    starts = [builder.mul(stride, stride.type(index)) for index in range(tile.count)]
+def _row_addresses(builder: Any, pointer: Any, stride: Any, row: Any, rows: int) -> list[Any]:
+    starts = [builder.mul(stride, stride.type(index)) for index in range(rows)]
     addresses = [address_of(builder, pointer, start, row.element, row.count) for start in starts]
     return [builder.bitcast(address, row.as_pointer()) for address in addresses]
 
@@ -165,11 +189,11 @@ def load(_: Any, shape: Any, pointer: Any, stride: Any) -> Any:
     assert tile.dtype == pointer.dtype
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        kind = context.get_value_type(tile)
-        addresses = _row_addresses(builder, values[1], values[2], kind)
+        row = ir.VectorType(context.get_value_type(tile.dtype), tile.lanes)
+        addresses = _row_addresses(builder, values[1], values[2], row, tile.rows)
         align = tile.dtype.bitwidth // 8
-        rows = [builder.load(address, align=align, typ=kind.element) for address in addresses]
-        return cgutils.pack_array(builder, rows)
+        rows = [builder.load(address, align=align, typ=row) for address in addresses]
+        return tile_of(builder, rows)
 
     return tile(shape, pointer, types.int64), emit
 
@@ -180,8 +204,9 @@ def store(_: Any, pointer: Any, stride: Any, tile: Any) -> Any:
     assert tile.dtype == pointer.dtype
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        addresses = _row_addresses(builder, values[0], values[1], values[2].type)
-        for row, address in zip(rows_of(builder, values[2]), addresses, strict=True):
+        rows = rows_of(builder, values[2])
+        addresses = _row_addresses(builder, values[0], values[1], rows[0].type, tile.rows)
+        for row, address in zip(rows, addresses, strict=True):
             builder.store(row, address, align=tile.dtype.bitwidth // 8)
         return context.get_dummy_value()
 
