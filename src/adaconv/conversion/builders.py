@@ -54,16 +54,17 @@ def _box(
 ) -> nn.Module:
     """A 1x1 convolution that mixes the channels, then boxes; for a depthwise one, only boxes."""
     _check_size_kept(conv)
-    options |= dict(zip(("stride_h", "stride_w"), pair("stride", conv.stride), strict=True))
-    reach, place = (max_input_h, max_input_w), _place(conv)
+    place, (stride_h, stride_w) = _place(conv), pair("stride", conv.stride)
+    options |= {"stride_h": stride_h, "stride_w": stride_w} | place
     if conv.groups == conv.in_channels:
         filters = conv.out_channels // conv.in_channels
-        return _succeed(BoxConv2d(conv.in_channels, filters, *reach, **options, **place), conv)
+        layer = BoxConv2d(conv.in_channels, filters, max_input_h, max_input_w, **options)
+        return _succeed(layer, conv)
     check_divides("num_filters", num_filters, "out_channels", conv.out_channels)
     planes = conv.out_channels // num_filters
     layers = OrderedDict[str, nn.Module](
         reduce=nn.Conv2d(conv.in_channels, planes, 1, bias=conv.bias is not None, **place),
-        box=BoxConv2d(planes, num_filters, *reach, **options, **place),
+        box=BoxConv2d(planes, num_filters, max_input_h, max_input_w, **options),
     )
     return _succeed(nn.Sequential(layers), conv)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from adaconv.conversion import surgery
 from adaconv.conversion.builders import BUILDERS, KEEP_WEIGHTS
@@ -33,8 +33,11 @@ def convert(model: nn.Module, kind: str, select: Selection = None, **options: An
     """
     if kind not in BUILDERS:
         raise ValueError(f"kind must be one of {tuple(BUILDERS)}; got {kind!r}")
-    owners = Counter(p for module in model.modules() for p in module.parameters(recurse=False))
-    replacements, skipped = {}, defaultdict(list)
+    owners = Counter[Tensor](
+        p for module in model.modules() for p in module.parameters(recurse=False)
+    )
+    replacements: dict[nn.Module, nn.Module] = {}
+    skipped = defaultdict(list)
     for conv, name in _choose(model, select).items():
         if kind == "shape" and isinstance(conv, ShapeConv2d):
             continue

@@ -84,7 +84,9 @@ class _Flow:
     def _paths(self, module: nn.Module) -> list[fx.Graph]:
         parameters = signature(module.forward).parameters.values()
         absent = {each.name: None for each in parameters if each.default is None}
-        pending: list[tuple[dict, list[bool]]] = [({}, []), (absent, [])][: 1 + bool(absent)]
+        pending: list[tuple[dict, list[bool]]] = [({}, [])]
+        if absent:
+            pending.append((absent, []))
         graphs = []
         for _ in range(_MAX_PATHS):
             arguments, given = pending.pop()

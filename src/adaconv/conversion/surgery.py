@@ -66,6 +66,6 @@ def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn
     """Put each replacement wherever its module is registered, and return the model."""
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
-            if child in replacements:
+            if child is not None and child in replacements:
                 parent._modules[name] = replacements[child]
     return replacements.get(model, model)

@@ -1,6 +1,7 @@
 """The deformable convolution layers."""
 
 from math import sqrt
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from adaconv.runtime.checks import Size
 class _DeformConv(Layer):
     """The weights and geometry of a deformable convolution."""
 
-    settings = (
+    settings: ClassVar[tuple[str, ...]] = (
         "in_channels",
         "out_channels",
         "kernel_size",

@@ -1,6 +1,7 @@
 """The deformable RoI pooling layers."""
 
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -105,7 +106,7 @@ class ModulatedDeformRoIPoolPack(DeformRoIPoolPack):
 class DeformPSRoIPool(Layer):
     """`adaconv.functional.deform_psroi_pool` as a layer: the caller passes the offsets."""
 
-    settings = (
+    settings: ClassVar[tuple[str, ...]] = (
         "spatial_scale",
         "output_dim",
         "group_size",
