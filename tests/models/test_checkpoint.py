@@ -43,6 +43,15 @@ def test_any_module_and_metadata_round_trip(path, metadata):
         adaconv.load_model(path)
 
 
+def test_weights_are_saved_even_if_the_options_cannot_be(path):
+    model = adaconv.create_model("enet")
+    model.recipe["arguments"]["head"] = nn.Identity()
+    adaconv.save_checkpoint(model, path)
+    other = adaconv.create_model("enet")
+    adaconv.load_checkpoint(other, path)
+    assert torch.equal(other[-1].weight, model[-1].weight)
+
+
 def test_boxes_are_not_rescaled(path):
     adaconv.save_checkpoint(adaconv.create_model("box_enet", input_size=(64, 96)), path)
     with pytest.raises(ValueError, match="another input_size"):

@@ -31,6 +31,10 @@ def save_checkpoint(
     """
     model = _unwrap(model)
     recipe = getattr(model, "recipe", None)
+    try:
+        json.dumps(recipe)
+    except TypeError:  # An option such as a custom RPN head must not cost the trained weights.
+        recipe = None
     header = {"format_version": FORMAT_VERSION, "model": recipe, "metadata": dict(metadata or {})}
     # Copies, because safetensors takes neither channels-last nor shared tensors.
     state = {
