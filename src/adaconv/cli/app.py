@@ -41,12 +41,14 @@ def demo(
     """Train a small network with each of the four layers, time the layers, and draw them."""
     from adaconv.training.demo import run_demo
 
-    table = Table("Layer", "Held-out accuracy", "Timed on", "Ours", "Plain PyTorch", "Speed-up")
+    table = Table("Layer", "Accuracy", "Timed on", "Ours", "Plain PyTorch", "Speed-up", box=None)
     for row in run_demo(data, out, epochs):
-        times = (f"{seconds * 1000:.1f} ms" for seconds in (row.seconds, row.plain_seconds))
+        times = f"{row.seconds * 1e3:.1f} ms", f"{row.plain_seconds * 1e3:.1f} ms ({row.rival})"
         speedup = f"{row.plain_seconds / row.seconds:.1f}x"
         table.add_row(row.layer, f"{row.accuracy:.1%}", row.timed_on, *times, speedup)
-    console.print(table)
+    console.print("", table, "", sep="\n")
+    _say("Accuracy is on held-out images. Times are of one layer, forward and backward.")
+    _say("ShapeConv is raced against the ordinary convolution, so 1.0x means no added cost.")
     _say(f"Saved the learned boxes, sampling points and involution kernels in {out}")
 
 
@@ -204,12 +206,18 @@ def export(
     out: Annotated[
         Path | None, Option(dir_okay=False, help="Default: the checkpoint's path, ending in .onnx.")
     ] = None,
+    shape: Annotated[
+        tuple[int, int] | None,
+        Option(metavar="H W", help="A detector's input size. Default: its training images'."),
+    ] = None,
     model: ModelName = None,
 ) -> None:
     """Write a fused ONNX model, once ONNX Runtime agrees with PyTorch on it."""
     from adaconv.training.export import export
 
-    path, error = export(checkpoint, out, model_name=model)
+    if shape and min(shape) < 1:
+        raise BadParameter(f"H and W must be positive; got {shape}", param_hint="--shape")
+    path, error = export(checkpoint, out, model_name=model, shape=shape)
     _say(f"Wrote {path}; it differs from PyTorch by at most {error:.1e} of the largest output")
 
 

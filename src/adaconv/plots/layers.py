@@ -11,10 +11,9 @@ from torch import Tensor
 
 from adaconv import nn
 from adaconv.plots import deformable
-from adaconv.plots.trace import POINTS, Call, Point, Trace
+from adaconv.plots.trace import POINTS, Call, Point, Trace, evaluating
 
 
-@torch.no_grad()
 def plot_model(
     model: torch.nn.Module,
     input: Tensor,
@@ -44,7 +43,8 @@ def plot_model(
     ):
         if trace.of(*kinds):
             figure = figures[name] = Figure(layout="constrained")
-            draw(trace, figure)
+            with evaluating(model):
+                draw(trace, figure)
             rows, columns = figure.axes[0].get_subplotspec().get_geometry()[:2]  # type: ignore[union-attr]
             aspect = min(max(trace.size[0] / trace.size[1], 0.4), 1.5)
             figure.set_size_inches(12, rows * (12 / max(columns, 3) * aspect + 0.3) + 0.4)

@@ -59,7 +59,7 @@ def _canvas(image: Tensor, least_side: int = 640) -> tuple[Figure, Axes]:
     inches = min(max(height, width, least_side), 1600) / max(height, width) / 100
     figure = Figure(figsize=(width * inches, height * inches), dpi=100)
     axes = figure.add_axes((0, 0, 1, 1))
-    axes.imshow(image[:3].byte().permute(1, 2, 0))
+    axes.imshow(image[:3].byte().permute(1, 2, 0).numpy())
     axes.autoscale(False)
     axes.set_axis_off()
     return figure, axes

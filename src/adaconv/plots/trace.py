@@ -1,7 +1,7 @@
 """One forward pass, recorded for the plots."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from inspect import signature
 from math import log2
@@ -14,6 +14,16 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 Point = tuple[float, float]
 POINTS: Sequence[Point] = ((0.25, 0.3), (0.5, 0.5), (0.75, 0.7))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module is back in its own mode."""
+    with ExitStack() as stack, torch.no_grad():
+        for module in model.modules():
+            stack.callback(setattr, module, "training", module.training)
+        model.eval()
+        yield
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,11 +57,10 @@ class Trace:
         picture = picture if len(picture) == 3 else picture[:1].expand(3, -1, -1)
         self.picture = (picture - picture.min()) / (picture.max() - picture.min()).clamp(min=1e-6)
         self._names = {module: name for name, module in model.named_modules()}
-        with ExitStack() as stack, torch.no_grad():
+        with ExitStack() as stack, evaluating(model):
             for module in self._names:
                 stack.enter_context(module.register_forward_hook(self._record, with_kwargs=True))
-                stack.callback(setattr, module, "training", module.training)
-            self.output = model.eval()(input[None])
+            self.output = model(input[None])
 
     def _record(self, layer: nn.Module, args: tuple, kwargs: dict, output: Any) -> None:
         if isinstance(layer, GeneralizedRCNNTransform):
@@ -68,7 +77,7 @@ class Trace:
 
     def show(self, axes: Axes, maps: Tensor | None = None, title: str = "", **style: Any) -> None:
         """Draw the image, or a 2-D map stretched over it, in the layers' pixel coordinates."""
-        values = self.picture.permute(1, 2, 0) if maps is None else maps.float().cpu()
+        values = (self.picture.permute(1, 2, 0) if maps is None else maps.float().cpu()).numpy()
         height, width = self.size
         axes.imshow(values, extent=(-0.5, width - 0.5, height - 0.5, -0.5), **style)
         axes.set_title(title, fontsize=9, parse_math=False)

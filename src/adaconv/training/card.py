@@ -24,6 +24,8 @@ class Card:
     """How many outputs come before the first class: a detector's background, or "void"."""
     trained_on: str | None = None
     """The training data's fingerprint. None for a model from elsewhere, with numbered classes."""
+    shape: Sequence[int] = (480, 640)
+    """The height and width of a typical training image."""
 
     @property
     def outputs(self) -> int:

@@ -145,7 +145,8 @@ class Learner(Scorer):
             self.trainer.save_checkpoint(path, weights_only=False)
         run.write_history(self.history)
         figures = "  ".join(f"{name} {value:.4f}" for name, value in list(latest.items())[1:])
-        get_console().print(f"epoch {latest['epoch']}/{self.recipe.epochs}  {figures}")
+        line = f"epoch {latest['epoch']}/{self.recipe.epochs}  {figures}"
+        get_console().print(line, soft_wrap=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["history"] = self.history

@@ -8,12 +8,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.data import default_collate
-from torchmetrics import MetricCollection
-from torchmetrics.classification import (
-    MulticlassAccuracy,
-    MulticlassJaccardIndex,
-    MulticlassRecall,
-)
+from torchmetrics.classification import MulticlassAccuracy, MulticlassStatScores
 from torchmetrics.detection import MeanAveragePrecision
 from torchvision import tv_tensors
 from torchvision.transforms import v2
@@ -97,16 +92,7 @@ class Segmentation(Task):
         super().__init__(card)
         self.multi_scale = multi_scale
         self.register_buffer("class_weights", torch.ones(card.outputs), persistent=False)
-        options: dict[str, Any] = {"num_classes": card.outputs, "ignore_index": IGNORED}
-        self.metrics = MetricCollection(
-            {
-                # NaN marks an absent class, which the means skip.
-                "iou": MulticlassJaccardIndex(average=None, zero_division=torch.nan, **options),
-                "recall": MulticlassRecall(average=None, zero_division=torch.nan, **options),
-                "accuracy": MulticlassAccuracy(average="micro", **options),
-            },
-            compute_groups=[["iou"], ["recall"], ["accuracy"]],
-        )
+        self.counts = MulticlassStatScores(card.outputs, average=None, ignore_index=IGNORED)
 
     def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
         # ENet's weighting: mean IoU values a rare class as much as a common one.
@@ -139,16 +125,17 @@ class Segmentation(Task):
 
     def update(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> None:
         for input, target in zip(inputs, targets.as_subclass(Tensor), strict=True):
-            self.metrics.update(self.predict(model, input, target.shape)[None], target[None])
+            self.counts.update(self.predict(model, input, target.shape)[None], target[None])
 
     def finish(self) -> Scores:
-        results = self.metrics.compute()
-        self.metrics.reset()
-        iou = results["iou"][self.card.reserved :]
+        hits, false_alarms, _, _, labelled = self.counts.compute().view(-1, 5).T
+        self.counts.reset()
+        # An absent class gets NaN, which the means skip. The library's own means would count 0.
+        iou = (hits / (labelled + false_alarms))[self.card.reserved :]
         return {
             "miou": iou.nanmean().item(),
-            "pixel_accuracy": results["accuracy"].item(),
-            "mean_accuracy": results["recall"].nanmean().item(),
+            "pixel_accuracy": (hits.sum() / labelled.sum()).item(),
+            "mean_accuracy": (hits / labelled).nanmean().item(),
             "iou": {
                 name: None if value.isnan() else value.item()
                 for name, value in zip(self.card.classes, iou, strict=True)
