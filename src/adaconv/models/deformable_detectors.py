@@ -14,7 +14,7 @@ from adaconv.models.detector import ASPECT_RATIOS, BINS, Detector, Pooler
 from adaconv.nn import DeformPSRoIPool, DeformPSRoIPoolPack
 
 _STRIDE = 16
-_RECIPE = {
+_RECIPE: dict[str, Any] = {
     "min_size": 600,
     "max_size": 1000,
     "size_divisible": _STRIDE,
@@ -121,9 +121,7 @@ def detector(
         pooler = _Pooler(_pool(plain, width // 4, group_size=1))
         box_head = TwoMLPHead(width // 4 * BINS**2, width)
         box_predictor = FastRCNNPredictor(width, num_classes)
-    parts = {"box_roi_pool": pooler, "box_head": box_head, "box_predictor": box_predictor}
-    model = Detector(
-        backbone, in_chans, [anchor_sizes], rpn_head=rpn_head, **parts, **_RECIPE | options
-    )
+    options |= {"box_roi_pool": pooler, "box_head": box_head, "box_predictor": box_predictor}
+    model = Detector(backbone, in_chans, [anchor_sizes], rpn_head=rpn_head, **_RECIPE | options)
     model.rpn.register_forward_pre_hook(_keep_rpn_map)
     return model

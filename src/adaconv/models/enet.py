@@ -80,7 +80,7 @@ class Up(nn.Module):
         self.skip_connection = nn.Sequential(_conv(in_channels, channels, 1), _norm(channels))
 
     def forward(self, maps: Tensor, indices: Tensor) -> Tensor:
-        skip = F.max_unpool2d(self.skip_connection(maps), indices, 2)
+        skip = F.max_unpool2d(self.skip_connection(maps), indices, (2, 2))
         return self.main_branch(maps).add_(skip).relu_()
 
 

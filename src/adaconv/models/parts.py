@@ -25,7 +25,7 @@ def resize(maps: Tensor, like: Tensor, align_corners: bool = False) -> Tensor:
     return F.interpolate(maps, like.shape[-2:], mode="bilinear", align_corners=align_corners)
 
 
-def resnet(name: str, in_chans: int, num_classes: int = 1) -> nn.Module:
+def resnet(name: str, in_chans: int, num_classes: int = 1) -> torchvision.models.ResNet:
     """Return torchvision's classifier, whose residual branches start switched off."""
     model = torchvision.models.get_model(name, num_classes=num_classes, zero_init_residual=True)
     model.conv1 = nn.Conv2d(in_chans, 64, 7, stride=2, padding=3, bias=False)

@@ -105,7 +105,7 @@ class RedNet(nn.Module):
 def _register_with_timm(name: str) -> None:
     def build(pretrained: bool = False, **options: Any) -> nn.Module:
         network = RedNetBackbone if options.get("features_only") else RedNet
-        unused = ("num_classes", "global_pool") if network is RedNetBackbone else None
+        unused: Any = ("num_classes", "global_pool") if network is RedNetBackbone else None
         return build_model_with_cfg(
             network, name, pretrained, kwargs_filter=unused, name=name, **options
         )

@@ -18,6 +18,7 @@ _ABSENT_FROM_ORIGINALS = ("num_batches_tracked", _BOX_SCALE)
 _ABSENT_FROM_IMAGENET = (".conv_offset.weight", ".conv_offset.bias", ".Shape", ".Base", ".D_diag")
 _CLASSIFIERS = ("fc.", "head.fc.")
 _STEM_KERNEL = "stem.1.conv2.conv.weight"
+_STEM_SIZES: dict[tuple[int, ...], int] = {(18, 8, 1, 1): 3, (98, 8, 1, 1): 7}
 
 
 def load_weights(model: nn.Module, state: State, source: Path) -> None:
@@ -132,7 +133,7 @@ def _stem_for(model: nn.Module, state: State) -> tuple[str, Involution2d] | None
     for name, layer in model.named_modules():
         key = f"{name}.conv2.conv.weight"
         if isinstance(layer, Involution2d) and key.endswith(_STEM_KERNEL) and key in state:
-            size = {(18, 8, 1, 1): 3, (98, 8, 1, 1): 7}.get(tuple(state[key].shape))
+            size = _STEM_SIZES.get(state[key].shape)
             if size is not None and size != layer.kernel_size[0]:
                 weight = next(layer.parameters())
                 stem = Involution2d(layer.channels, size, device=weight.device, dtype=weight.dtype)

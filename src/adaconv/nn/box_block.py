@@ -47,7 +47,7 @@ class BoxResidualBlock(nn.Module):
         with torch.no_grad():
             shrink = 16 ** -torch.rand_like(boxes.x_min)
             for edge in boxes.parameters():
-                edge *= shrink
+                edge.mul_(shrink)
             norm.weight.fill_(0.1)
         self.main_branch = nn.Sequential(
             nn.Conv2d(channels, planes, 1, bias=False),
