@@ -1,7 +1,6 @@
 """Bad arguments get an error that names them, before any kernel runs."""
 
 import pytest
-import torch
 from torch import zeros
 
 import adaconv

@@ -94,6 +94,7 @@ def _axis(
     else:
         # Steps exceed half a pixel, so however large the bin, few samples can be on the map.
         most = torch.cat([count.nan_to_num(0).flatten(), count.new_ones(1)]).max()
+        most = torch.func.debug_unwrap(most).max()  # Under vmap, the most of any example.
         visited = most.clamp(max=2 * size + 6).long().item()
         torch._check(visited >= 1)
         skipped = ((-margin - start.detach()) / step - 1).floor().nan_to_num(0).clamp(min=0)
