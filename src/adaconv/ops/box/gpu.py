@@ -18,7 +18,7 @@ from torch import Tensor
 from adaconv.ops.box import reference
 from adaconv.runtime.gpu.launch import INTERPRETED, ceil_div, launch, power_of_two
 from adaconv.runtime.gpu.layout import copy, dense, staging, sum_into, tile
-from adaconv.runtime.gpu.precision import compute_type, load, store
+from adaconv.runtime.gpu.precision import compute_type, divide, load, store
 from adaconv.runtime.tensors import compute_dtype
 
 _LEVELS = tl.constexpr(4)
@@ -144,9 +144,8 @@ def _window(box: tl.tensor, live: tl.tensor, real: tl.constexpr, job: _Pass) -> 
     low, high, length = _interval(box + 2 * job.axis, live, real, job)
     _, _, breadth = _interval(box + 2 - 2 * job.axis, live, real, job)
     live &= (length > 0) & (breadth > 0)
-    factor = 1 / tl.where(live & (job.normalize != 0), length, 1.0) + 0 * (
-        length + breadth
-    )  # NaN edges
+    one = 1 + 0 * (length + breadth)  # or NaN, if an edge is
+    factor = divide(one, tl.where(live & (job.normalize != 0), length, 1.0))
     if job.transposed != 0:
         low, high = -high, -low
     low = tl.where(live, tl.minimum(tl.maximum(low, -_MAX_REACH), _MAX_REACH), 0.0)

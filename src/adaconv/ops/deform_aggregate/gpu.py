@@ -53,7 +53,8 @@ def backward(
     strides = [(0,) * 4 if each is None else each.stride() for each in (grad_offset, grad_mask)]
     operands = grad_output.contiguous(), input.contiguous(), offset, mask
     grad_maps = None if grad_input is None else grad_input.permute(0, 3, 1, 2)
-    for sums, peaks, unit in scatter_passes(grad_maps, mask[0].numel() // config.groups):
+    terms = mask.numel() // (mask.shape[0] * config.groups)
+    for sums, peaks, unit in scatter_passes(grad_maps, terms):
         tensors = *operands, grad_offset, grad_mask, sums, peaks
         launch(_backward, programs, tensors, (unit, *strides, *integers), config)
 

@@ -153,7 +153,7 @@ def _is_costly(layer: Config) -> bool:
 @cache
 def _forward_config(layer: Config, planar: bool) -> Config:
     if _is_costly(layer):
-        return _tiled(layer, 64, 16, 64, 4)._replace(planar=planar)
+        return _tiled(layer, 64, 16, 256 // layer.element_size, 4)._replace(planar=planar)
     return _tiled(layer, 64, 128 // layer.element_size, 128, 4)._replace(planar=planar)
 
 

@@ -36,7 +36,7 @@ class _Config(NamedTuple):
     planar: bool
     swapped: bool
     transposed: bool  # windows gather from the output's gradient
-    stride_h: int
+    down: _Window
     across: _Window
     # For each source row of a run: its offset, then each position's tap on it, or -1.
     rows: tuple[tuple[int, ...], ...]
@@ -45,6 +45,7 @@ class _Config(NamedTuple):
     chunks: int  # of `block_c` channels, in a group
     bundle: int  # chunks in a tile
     block_c: int
+    slots: int  # a column's taps, padded
     warps: int = 4
 
 
@@ -114,7 +115,7 @@ def _configure(
     size, stride, padding, dilation = down
     block_c = power_of_two(depth)
     if not whole_groups:
-        block_c = min(block_c, 8 if planar else 32)
+        block_c = min(block_c, 32 // max(element_size, 4) if planar else 32)
     chunks = ceil_div(depth, block_c)
     # A thread takes all of a planar tile's channels, and one vector of an interleaved one's.
     per_thread = min(block_c, 16) if planar else common_power_of_two(depth, 16 // element_size)
@@ -132,8 +133,8 @@ def _configure(
             if not (transposed and run % stride == 0 and offset % stride):
                 rows.setdefault(offset, [-1] * run)[position] = tap
     schedule = tuple((offset, *taps) for offset, taps in sorted(rows.items()))
-    tiling = run, items // bundle, chunks, bundle, block_c
-    return _Config(channels, depth, planar, swapped, transposed, stride, across, schedule, *tiling)
+    tiling = run, items // bundle, chunks, bundle, block_c, power_of_two(size)
+    return _Config(channels, depth, planar, swapped, transposed, down, across, schedule, *tiling)
 
 
 @triton.jit
@@ -226,7 +227,7 @@ def _filter(
         owner = column if config.transposed else x
         taps = kernel + owner.to(tl.int64) * strides[5] + tl.cast(tap, tl.int64) * strides[3]
         for line in tl.static_range(len(config.rows)):
-            row, has_row = _source(y, config.rows[line][0], config.stride_h, sizes.source_h, config)
+            row, has_row = _source(y, config.rows[line][0], config.down[1], sizes.source_h, config)
             inside = live & has_row & has_column
             values = load(_pixels(origin, row, column, config), inside & present, real)
             updated = ()
@@ -267,16 +268,25 @@ def _correlate(
     origin = _origin(input, image, channel, sizes.source_h, sizes.source_w, config)
     grad_kernel += image * strides[0] + group * strides[1]
     grad_kernel += y.to(tl.int64) * strides[4] + x.to(tl.int64) * strides[5]
+    # A position's taps of one column are stored together: a store each would cost barriers.
+    slot = tl.arange(0, config.slots)[None, :]
     for tap in range(config.across[0]):
         column, has_column = _source_column(x, tap, sizes, config)
+        totals = (tl.zeros((y.shape[0], config.slots), real),) * config.run
         for line in tl.static_range(len(config.rows)):
-            row, has_row = _source(y, config.rows[line][0], config.stride_h, sizes.source_h, config)
+            row, has_row = _source(y, config.rows[line][0], config.down[1], sizes.source_h, config)
             inside = live & has_row & has_column & present
             values = load(_pixels(origin, row, column, config), inside, real)
+            updated = ()
             for step in tl.static_range(config.run):
+                total = totals[step]
                 if config.rows[line][step + 1] >= 0:
-                    weight = grad_kernel + strides[4].to(tl.int64) * step
-                    weight += strides[2].to(tl.int64) * config.rows[line][step + 1]
-                    total = tl.sum(gradients[step] * values, 1, keep_dims=True)
-                    store(weight, total, live & (y + step < sizes.height))
+                    product = tl.sum(gradients[step] * values, 1, keep_dims=True)
+                    total = tl.where(slot == config.rows[line][step + 1], product, total)
+                updated += (total,)
+            totals = updated
+        for step in tl.static_range(config.run):
+            starts = grad_kernel + strides[4].to(tl.int64) * step
+            weights = tile(starts, slot.to(tl.int64) * strides[2], 1 if config.swapped else 0)
+            store(weights, totals[step], live & (y + step < sizes.height) & (slot < config.down[0]))
         grad_kernel += strides[3]

@@ -15,7 +15,7 @@ from torch import Tensor
 from adaconv.ops.roi import reference
 from adaconv.runtime.gpu.launch import ceil_div, common_power_of_two, launch, power_of_two
 from adaconv.runtime.gpu.layout import copy, dense, staging, tile
-from adaconv.runtime.gpu.precision import compute_type, float_bits, from_bits, load, store
+from adaconv.runtime.gpu.precision import compute_type, divide, float_bits, from_bits, load, store
 from adaconv.runtime.gpu.scatter import scatter, scatter_passes
 
 _MAX_COORDINATE = tl.constexpr(reference.MAX_COORDINATE)
@@ -45,7 +45,7 @@ def forward(
     output: Tensor, input: Tensor, rois: Tensor, offset: Tensor | None, *rules: Any
 ) -> None:
     maps = dense(_stack_score_maps(input, output), True)
-    _run(output, maps, rois, offset, None, (None, None, 0), False, *rules)
+    _run(output, input.shape, maps, rois, offset, None, (None, None, 0), False, *rules)
 
 
 def backward(
@@ -60,17 +60,19 @@ def backward(
     if grad_rois is not None:
         grad_rois.zero_()
     grad_output = grad_output.contiguous()
-    maps = _stack_score_maps(input, grad_output)
-    grad_shifts = result = grad_maps = None
+    maps = grad_shifts = result = grad_maps = None
     if grad_offset is not None:
-        maps, grad_shifts = dense(maps, True), staging(grad_offset, False)
+        maps = dense(_stack_score_maps(input, grad_output), True)
+        grad_shifts = staging(grad_offset, False)
     if grad_input is not None:
-        result = grad_input if maps.shape == input.shape else staging(grad_input, False)
+        # Several score maps stack without a copy only in NCHW.
+        single = input.shape[1] == grad_output.shape[1]
+        result = grad_input if single else staging(grad_input, False)
         grad_maps = _stack_score_maps(result, grad_output)
     # Adaptive samples are over half a pixel apart, so at most 7 a side reach one pixel.
     terms = 4 * (grad_output.numel() // grad_output.shape[1]) * (rules[2] or 7) ** 2
     for target in scatter_passes(grad_maps, terms):
-        _run(grad_output, maps, rois, offset, grad_shifts, target, True, *rules)
+        _run(grad_output, input.shape, maps, rois, offset, grad_shifts, target, True, *rules)
     for gradient, staged in ((grad_input, result), (grad_offset, grad_shifts)):
         if gradient is not None and staged is not None:
             copy(gradient, staged)
@@ -78,15 +80,13 @@ def backward(
 
 def _stack_score_maps(input: Tensor, pooled: Tensor) -> Tensor:
     """`(N, D * G * G, H, W)` as `(N, D, G * G * H, W)`."""
-    batch, channels, _, width = input.shape
-    return (
-        input if channels == pooled.shape[1] else input.reshape(batch, pooled.shape[1], -1, width)
-    )
+    return input.reshape(input.shape[0], pooled.shape[1], -1, input.shape[3])
 
 
 def _run(
     pooled: Tensor,
-    maps: Tensor,
+    input_shape: Sequence[int],
+    maps: Tensor | None,
     rois: Tensor,
     offset: Tensor | None,
     grad_offset: Tensor | None,
@@ -98,15 +98,17 @@ def _run(
     offset_scale: float,
     group_size: int,
 ) -> None:
-    batch, channels, stacked_h, width = maps.shape
-    bins = tuple(output_size)
+    batch, _, height, width = input_shape
+    channels, bins = pooled.shape[1], tuple(output_size)
     shifts = (2, *bins) if offset is None else tuple(offset.shape[1:])
-    config = _configure(backward, channels, bins, shifts, samples, group_size)
+    config = _configure(
+        backward, pooled.element_size(), channels, bins, shifts, samples, group_size
+    )
     items = rois.shape[0] * config.classes * config.parts[0] * config.parts[1]
     offset = None if offset is None else offset.contiguous()
     tensors = pooled, maps, rois.contiguous(), offset, grad_offset, *target[:2]
     scales = float_bits(spatial_scale), float_bits(offset_scale)
-    integers = target[2], items, batch, *scales, _Sizes(stacked_h // config.side**2, width)
+    integers = target[2], items, batch, *scales, _Sizes(height, width)
     # A sample on the keep limit must round as it does in the reference.
     launch(_pool, ceil_div(items, config.items), tensors, integers, config, enable_fp_fusion=False)
 
@@ -114,6 +116,7 @@ def _run(
 @cache
 def _configure(
     backward: bool,
+    element_size: int,
     channels: int,
     bins: tuple[int, ...],
     shifts: tuple[int, ...],
@@ -122,9 +125,9 @@ def _configure(
 ) -> _Config:
     classes = shifts[0] // 2
     block_c = min(power_of_two(channels // classes), 64)
-    vector = common_power_of_two(channels // classes, 4)
+    vector = common_power_of_two(channels // classes, 16 // max(element_size, 4))
     rules = bins, shifts[1:], samples, group_size > 0, max(group_size, 1)
-    tiling = min(256 * vector // block_c, 128), block_c, vector
+    tiling = min((128 if backward else 256) * vector // block_c, 128), block_c, vector
     return _Config(backward, channels, classes, *rules, *tiling)
 
 
@@ -132,13 +135,6 @@ def _configure(
 def _bounded(values: tl.tensor) -> tl.tensor:
     values = tl.where(values > _MAX_COORDINATE, _MAX_COORDINATE, values)
     return tl.where(values < -_MAX_COORDINATE, -_MAX_COORDINATE, values)
-
-
-@triton.jit
-def _divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
-    """Rounded correctly, which Triton's `/` is not in float32."""
-    divisor = divisor + tl.zeros(dividend.shape, dividend.dtype)
-    return tl.div_rn(dividend, divisor) if dividend.dtype == tl.float32 else dividend / divisor
 
 
 @triton.jit
@@ -170,19 +166,19 @@ def _axis(
 ) -> tl.tuple:
     """A bin's samples along one axis, how many steps visit them, and the weight of each."""
     start, length = extent
-    length = _divide(length, bins)
+    length = divide(length, bins)
     start += bin * length
     skipped = tl.zeros(start.shape, start.dtype)
     if config.samples:
         count = skipped + config.samples
-        step = _divide(length, count)
+        step = divide(length, count)
         samples = start, step, skipped, tl.where(live, count, 0.0), size
         visits = config.samples
     else:
         count = tl.ceil(length)
-        step = _divide(length, tl.maximum(count, 1.0))
+        step = divide(length, tl.maximum(count, 1.0))
         # Steps exceed half a pixel, so however large the bin, few samples can be on the map.
-        before = tl.floor(_divide(-1 - start, step) - 1)
+        before = tl.floor(divide(-1 - start, step) - 1)
         skipped = tl.where((count > 1) & (before > 0), before, 0.0)
         samples = start, step, skipped, tl.where(live, count, 0.0), size
         reaches = live & (start + (skipped + 0.5) * step <= size) & (count > skipped)
@@ -238,12 +234,13 @@ def _visit(
                 counts = present & kept_y & kept_x & (weight != 0)
                 if config.backward:
                     scatter(target, index, weight * gradient, counts)
-                    values = load(maps + index, present & kept_y & kept_x, total.dtype)
-                    corners += (tl.where((weight != 0) | (values - values == 0), values, 0.0),)
+                    if maps is not None:
+                        values = load(maps + index, present & kept_y & kept_x, total.dtype)
+                        corners += (tl.where((weight != 0) | (values - values == 0), values, 0.0),)
                 else:
                     values = load(maps + index, counts, total.dtype)
                     total = tl.fma(tl.broadcast_to(weight, total.shape), values, total)
-            if config.backward:
+            if len(corners) > 0:
                 rise = weights_x[0] * (corners[2] - corners[0]) + weights_x[1] * (
                     corners[3] - corners[1]
                 )
@@ -273,7 +270,7 @@ def _pool(
     config: tl.constexpr,
 ) -> None:
     """Write `pooled`, or in the backward pass read the output's gradient from it."""
-    real: tl.constexpr = compute_type(maps.dtype)
+    real: tl.constexpr = compute_type(pooled.dtype)
     depth: tl.constexpr = config.channels // config.classes
     parts: tl.constexpr = config.parts[0] * config.parts[1]
     item = tl.program_id(0).to(tl.int64) * config.items + tl.arange(0, config.items)[:, None]

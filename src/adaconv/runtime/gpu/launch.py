@@ -39,7 +39,9 @@ def launch(
     device = tensors[0].get_device()  # type: ignore[union-attr]
     pointers = [None if each is None else each.data_ptr() for each in tensors]
     types = [None if each is None else each.dtype for each in tensors]
-    key = (kernel.fn, device, config, *types, *[each and each % 16 == 0 for each in pointers])
+    key = (kernel.fn, device, config, *types, *[(each or 0) % 16 == 0 for each in pointers])
+    if torch.version.hip:  # There Triton also specialises on storage within 2 GiB.
+        key += tuple(each is None or each.untyped_storage().nbytes() < 2**31 for each in tensors)
     with torch.cuda.device(device):
         compiled = _compiled.get(key)
         if compiled is None:

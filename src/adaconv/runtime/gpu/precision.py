@@ -53,6 +53,13 @@ def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return values.to(dtype)
 
 
+@triton.jit
+def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    """Rounded correctly, which Triton's `/` is not in float32."""
+    divisor = divisor + tl.zeros(dividend.shape, dividend.dtype)
+    return tl.div_rn(dividend, divisor) if dividend.dtype == tl.float32 else dividend / divisor
+
+
 def dot_precision(input: Tensor) -> str:
     """How `dot` multiplies: in TF32 only where PyTorch's convolutions may."""
     if input.dtype != torch.float32 or launch.INTERPRETED or not _has_tf32(input.get_device()):
