@@ -218,7 +218,7 @@ def _plan(
         scratch=(planes + batch) * plane + strips * strip + partial,
         work=32 * images * boxes * height * pitch,
     )
-    return grid, Plan(*options, filters, share, batch, pitch, plane, strip)  # type: ignore[call-arg]
+    return grid, Plan._make((*options, filters, share, batch, pitch, plane, strip))
 
 
 def _prepare(

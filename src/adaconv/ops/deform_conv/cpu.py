@@ -19,11 +19,11 @@ from adaconv.ops.sampling.cpu_launch import (
 )
 from adaconv.ops.sampling.cpu_loops import Step, backward_task, forward_task
 from adaconv.ops.sampling.cpu_planes import Planes, plan_planes
-from adaconv.ops.sampling.cpu_table import TAPS, Window, bilinear, plane_of
-from adaconv.ops.sampling.cpu_weights import Matrices, matrix_of
+from adaconv.ops.sampling.cpu_table import PIXELS, TAPS, Window, bilinear, plane_of
+from adaconv.ops.sampling.cpu_weights import Matrices, matrix_of, move_matrix
 from adaconv.runtime.cpu.blocks import clear
 from adaconv.runtime.cpu.jit import inline
-from adaconv.runtime.cpu.kernel import kernel
+from adaconv.runtime.cpu.kernel import View, kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.product import product, product_shape
@@ -60,6 +60,7 @@ def _forward(dtype: Any, block_lanes: int, rows: int, lanes: int) -> Callable[..
         step: Step,
         input: Pointer,
         weight: Pointer,
+        unpacked: View,
         planes: Planes,
         matrices: Matrices,
         panels: tuple[int, int],
@@ -69,6 +70,9 @@ def _forward(dtype: Any, block_lanes: int, rows: int, lanes: int) -> Callable[..
         clear(step.scratch + step.pixels * pitch, -step.pixels % rows * pitch)
         for panel in range(panels[0], panels[1]):
             matrix = weight + (matrix_of(matrices, step.block, step.chunk) + panel * matrices.size)
+            if unpacked.shape[0] > 0:
+                matrix, which = step.scratch + PIXELS * pitch, (step.block, step.chunk, panel)
+                move_matrix(matrix, unpacked, planes, matrices, which, False)
             for pixel in range(0, step.pixels, rows):
                 output = step.outputs + (pixel * step.pitch + panel * lanes)
                 samples, depth = step.scratch + pixel * pitch, step.taps * block_lanes
@@ -163,10 +167,13 @@ def _plan(
     )
     compiled = (_backward if backward else _forward)(dtype, planes.lanes, rows, lanes)
     work = taps * planes.lanes * (outputs + 16)
-    mixer = Mixer(
-        compiled, planes, matrices, matrices, rows, _panel_pitch(planes.lanes, lanes), work
-    )
-    return (plan_backward if backward else plan_forward)(mixer, offset_shape, threads)
+    scratch = PIXELS * _panel_pitch(planes.lanes, lanes) + matrices.size
+    mixer = Mixer(compiled, planes, matrices, matrices, rows, scratch, work)
+    if backward:
+        return plan_backward(mixer, offset_shape, threads)
+    # For a few tiles, packing each matrix into the cache beats a trip through main memory.
+    pixels = offset_shape[0] * offset_shape[2] * offset_shape[3]
+    return plan_forward(mixer, offset_shape, threads)._replace(packs_late=pixels <= 3 * PIXELS)
 
 
 def _prepare(

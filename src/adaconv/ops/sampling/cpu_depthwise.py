@@ -11,7 +11,7 @@ from adaconv.ops.sampling.cpu_planes import Planes, plan_planes
 from adaconv.ops.sampling.cpu_table import TAPS, bilinear, plane_of
 from adaconv.ops.sampling.cpu_weights import Matrices
 from adaconv.runtime.cpu.jit import inline
-from adaconv.runtime.cpu.kernel import kernel
+from adaconv.runtime.cpu.kernel import View, kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size
 from adaconv.runtime.cpu.pointers import Pointer
 from adaconv.runtime.cpu.tiles import TileType, load, store
@@ -26,6 +26,7 @@ def _forward(dtype: Any, lanes: int, weighted: bool) -> Callable[..., None]:
         step: Step,
         input: Pointer,
         weight: Pointer,
+        unpacked: View,
         planes: Planes,
         matrices: Matrices,
         panels: tuple[int, int],

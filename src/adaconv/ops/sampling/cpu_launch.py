@@ -9,7 +9,7 @@ from torch import Tensor
 from adaconv.ops.sampling.cpu_loops import Split
 from adaconv.ops.sampling.cpu_planes import Planes, pack, unpack
 from adaconv.ops.sampling.cpu_table import PIXELS, TABLE_SIZE, Window
-from adaconv.ops.sampling.cpu_weights import Matrices, pack_weight, unpack_weight
+from adaconv.ops.sampling.cpu_weights import Matrices, flat_weight, pack_weight, unpack_weight
 from adaconv.runtime.cpu.kernel import Grid, Kernel
 from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.planning import TASKS_PER_THREAD, ceil_div, even_size, odd_lines, round_up
@@ -21,8 +21,9 @@ class Plan(NamedTuple):
     planes: Planes
     matrices: Matrices
     split: Split
-    # How the weight is packed.
+    # How the weight is packed, and whether `mix` does that as it goes.
     packing: Matrices
+    packs_late: bool = False
 
 
 class Operands(NamedTuple):
@@ -41,7 +42,7 @@ class Mixer(NamedTuple):
     planes: Planes
     matrices: Matrices
     packing: Matrices
-    # Pixels in a register tile, scratch elements a pixel, and multiply-adds a pixel and block.
+    # Pixels in a register tile, scratch elements, and multiply-adds a pixel and block.
     rows: int
     scratch: int
     work: int
@@ -116,7 +117,7 @@ def _plan(
     pitch = odd_lines(panels * mixer.matrices.panel)
     grid = Grid(
         tasks=ceil_div(pixels, run) * shares,
-        scratch=TABLE_SIZE + pitch + PIXELS * (pitch + mixer.scratch),
+        scratch=TABLE_SIZE + pitch + PIXELS * pitch + mixer.scratch,
         work=pixels * mixer.planes.blocks * mixer.work,
     )
     split = Split(run, tile, share, pieces, shares, _group_blocks(mixer, offset_shape), pitch)
@@ -139,9 +140,13 @@ def run_forward(
     window: Window,
 ) -> None:
     """Fill `output`."""
+    unpacked = None
+    if operands.weight is not None and plan.packs_late:
+        unpacked = flat_weight(operands.weight, plan.planes, plan.packing)
+        operands = operands._replace(weight=None)
     input, weight = _pack(plan, operands)
     bias = None if bias is None else bias.view(1, -1, 1, 1)
-    tensors = output, input, operands.offset, operands.mask, weight, bias
+    tensors = output, input, operands.offset, operands.mask, weight, unpacked, bias
     plan.kernel(plan.grid, *tensors, scale, window, plan.planes, plan.matrices, plan.split)
 
 

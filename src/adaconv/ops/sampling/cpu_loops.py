@@ -77,7 +77,10 @@ def _move_outputs(
 
 
 def forward_task(mix: Any) -> Callable[..., None]:
-    """The forward loops around `mix(step, input, weight, planes, matrices, panels)`."""
+    """The forward loops around `mix(step, input, weight, unpacked, planes, matrices, panels)`.
+
+    The weight comes either packed, or `unpacked` for `mix` to pack a matrix at a time.
+    """
 
     def task(
         index: int,
@@ -87,6 +90,7 @@ def forward_task(mix: Any) -> Callable[..., None]:
         offset: View,
         mask: View,
         weight: Pointer,
+        unpacked: View,
         bias: View,
         scale: float,
         window: Window,
@@ -133,7 +137,7 @@ def forward_task(mix: Any) -> Callable[..., None]:
                             max(first_panel - panel, 0),
                             min(end_panel - panel, matrices.panels),
                         )
-                        mix(step, input, weight, planes, matrices, panels)
+                        mix(step, input, weight, unpacked, planes, matrices, panels)
             _move_outputs(
                 sums, split.pitch, output, matrices, (first_panel, end_panel), pixels, True
             )

@@ -34,6 +34,31 @@ def matrix_of(matrices: Matrices, block: int, chunk: int) -> int:
     return (block * matrices.chunks + chunk) * matrices.panels * matrices.size
 
 
+@inline
+def move_matrix(
+    matrix: Pointer,
+    weight: View,
+    planes: Planes,
+    matrices: Matrices,
+    which: tuple[int, int, int],
+    out: bool,
+) -> None:
+    """Fill the matrix of a `(block, chunk, panel)` from a flat weight, or copy it `out` to one."""
+    block, tap, output = which[0], which[1] * matrices.chunk, which[2] * matrices.panel
+    channel, channels = block_channels(planes, block)
+    outputs = min(matrices.panel, matrices.outputs - output)
+    size = outputs, channels, min(matrices.chunk, matrices.taps - tap)
+    tap_stride = planes.lanes * matrices.channel_stride
+    ours = matrix, (matrices.output_stride, matrices.channel_stride, tap_stride)
+    output += block // matrices.blocks * matrices.outputs
+    start = at(weight, (output, channel % weight.shape[1], 0, tap))
+    theirs = start, (weight.strides[0], weight.strides[1], weight.strides[3])
+    if not out and size[0] * size[1] * size[2] < matrices.size:
+        clear(matrix, matrices.size)
+    target, source = (theirs, ours) if out else (ours, theirs)
+    copy(target[0], target[1], source[0], source[1], size)
+
+
 @kernel
 def _transfer(dtype: Any) -> Callable[..., None]:
     def task(
@@ -45,31 +70,23 @@ def _transfer(dtype: Any) -> Callable[..., None]:
         matrices: Matrices,
         unpack: int,
     ) -> None:
-        channel, channels = block_channels(planes, block)
-        tap_stride = planes.lanes * matrices.channel_stride
         for panel in range(matrices.panels):
-            output = block // matrices.blocks * matrices.outputs + panel * matrices.panel
-            outputs = min(matrices.panel, matrices.outputs - panel * matrices.panel)
             for chunk in range(matrices.chunks):
-                tap = chunk * matrices.chunk
-                size = outputs, channels, min(matrices.chunk, matrices.taps - tap)
                 matrix = packed + (matrix_of(matrices, block, chunk) + panel * matrices.size)
-                ours = matrix, (matrices.output_stride, matrices.channel_stride, tap_stride)
-                start = at(weight, (output, channel % weight.shape[1], 0, tap))
-                theirs = start, (weight.strides[0], weight.strides[1], weight.strides[3])
-                if not unpack and size[0] * size[1] * size[2] < matrices.size:
-                    clear(matrix, matrices.size)
-                target, source = (theirs, ours) if unpack else (ours, theirs)
-                copy(target[0], target[1], source[0], source[1], size)
+                move_matrix(matrix, weight, planes, matrices, (block, chunk, panel), unpack > 0)
 
     return task
+
+
+def flat_weight(weight: Tensor, planes: Planes, matrices: Matrices) -> Tensor:
+    """The weight as `(outputs, channels, 1, taps)`."""
+    return weight.reshape(planes.blocks // matrices.blocks * matrices.outputs, -1, 1, matrices.taps)
 
 
 def _run(
     packed: Tensor, weight: Tensor, planes: Planes, matrices: Matrices, unpack: bool
 ) -> Tensor:
-    outputs = planes.blocks // matrices.blocks * matrices.outputs
-    flat = weight.reshape(outputs, -1, 1, matrices.taps)
+    flat = flat_weight(weight, planes, matrices)
     grid = Grid(planes.blocks, 0, 8 * packed.numel())
     _transfer(weight.dtype)(grid, packed, flat, planes, matrices, unpack)
     return flat

@@ -70,6 +70,8 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
         middle, inner = inner, middle
     if _density(outer[0], outer[2]) < _density(middle[0], middle[2]):
         outer, middle = middle, outer
+    if middle[1] == inner[0] * inner[1] and middle[2] == inner[0] * inner[2]:
+        outer, middle, inner = (1, 0, 0), outer, (middle[0] * inner[0], inner[1], inner[2])
     rows, to_row, of_row = middle
     columns, to_column, of_column = inner
     vector, square = shape_for(target, 1, SIDE), shape_for(target, SIDE, SIDE)
@@ -79,11 +81,11 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
         if wide and of_column == 1:
             for row in range(rows):
                 into, out_of = target + row * to_row, source + row * of_row
-                column = 0
-                while column < columns:
-                    start = min(column, columns - SIDE)
-                    store(into + start, 0, load(vector, out_of + start, 0))
+                column, last = 0, columns - SIDE
+                while column < last:
+                    store(into + column, 0, load(vector, out_of + column, 0))
                     column += SIDE
+                store(into + last, 0, load(vector, out_of + last, 0))
         elif wide and of_row == 1 and rows >= SIDE:
             _transpose(target, to_row, source, of_column, rows, columns, square)
         else:

@@ -7,9 +7,12 @@ happens once, for the whole kernel, which compiles several times faster.
 from types import SimpleNamespace
 from typing import Any
 
-import numba
+import numba.extending
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+
+# An intrinsic's first parameter is Numba's, which type checkers would expect from callers.
+intrinsic: Any = numba.extending.intrinsic
 
 OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 

@@ -28,18 +28,19 @@ import numba
 import torch
 from llvmlite import ir
 from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 
 from adaconv.runtime.cpu import host, threads
-from adaconv.runtime.cpu.jit import OPTIONS, inline
-from adaconv.runtime.cpu.memory import with_huge_pages
+from adaconv.runtime.cpu.jit import OPTIONS, inline, intrinsic
+from adaconv.runtime.cpu.memory import Scratch
 from adaconv.runtime.cpu.pointers import CHECK_BOUNDS, TRAP_BYTES, Pointer, PointerType, limit
 
 # Below this many multiply-adds a thread, waking threads costs more than it saves.
 _MIN_WORK = 50_000
 _DTYPES = {torch.float32: types.float32, torch.float64: types.float64}
+_NO_AXES = (0, 0, 0, 0)
 _compile_lock = threading.Lock()
+_scratch = Scratch()
 
 
 class View(NamedTuple):
@@ -63,9 +64,9 @@ class Kernel:
 
     def __init__(self, task: Callable[..., None], dtype: torch.dtype, name: str) -> None:
         self.dtype = dtype
-        self.kinds = [each.annotation for each in signature(task).parameters.values()][2:]
+        self.kinds = [each.annotation for each in signature(task).parameters.values()][1:]
         pointer = PointerType(_DTYPES[dtype])
-        layouts = [_layout(kind, pointer) for kind in (int, int, int, Pointer, *self.kinds)]
+        layouts = [_layout(kind, pointer) for kind in (int, int, int, *self.kinds)]
         # The two leading words count the threads that have started and the tasks taken.
         self.words = struct.Struct("16x" + "".join(code for _, code in layouts))
         self.buffer = ctypes.c_int64 * (self.words.size // 8)
@@ -77,17 +78,17 @@ class Kernel:
     def __call__(self, grid: Grid, *arguments: Any) -> None:
         count = max(1, min(torch.get_num_threads(), grid.tasks, grid.work // _MIN_WORK))
         share = -(-grid.scratch // 16) * 16
-        scratch = None
-        if share:
-            scratch = with_huge_pages(torch.empty(count * share, dtype=self.dtype, device="cpu"))
+        scratch = _scratch.take(count * share, self.dtype)
         trap = ctypes.create_string_buffer(TRAP_BYTES) if CHECK_BOUNDS else None
-        words = [count, grid.tasks, share, *_pointer(scratch, trap)]
-        for kind, value in zip(self.kinds, arguments, strict=True):
-            if kind is View:
-                words += _pointer(value, trap)
-                words += (0,) * 8 if value is None else (*value.shape, *value.stride())
-            elif kind is Pointer:
-                words += _pointer(value, trap)
+        words = [count, grid.tasks, share]
+        for kind, value in zip(self.kinds, (scratch, *arguments), strict=True):
+            if kind is View or kind is Pointer:
+                words.append(0 if value is None else value.data_ptr())
+                if trap is not None:
+                    words += words[-1], words[-1] + _extent(value), ctypes.addressof(trap)
+                if kind is View:
+                    words += _NO_AXES if value is None else value.shape
+                    words += _NO_AXES if value is None else value.stride()
             elif kind is int or kind is float:
                 words.append(value)
             else:
@@ -135,15 +136,12 @@ def _layout(kind: Any, pointer: PointerType) -> tuple[Any, str]:
     return types.NamedUniTuple(types.int64, len(kind._fields), kind), f"{len(kind._fields)}q"
 
 
-def _pointer(tensor: Tensor | None, trap: Any) -> tuple[int, ...]:
-    address = 0 if tensor is None else tensor.data_ptr()
-    if trap is None:
-        return (address,)
-    size = 0
-    if tensor is not None:
-        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        size = (last + 1) * tensor.element_size()
-    return address, address, address + size, ctypes.addressof(trap)
+def _extent(tensor: Tensor | None) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
+    if tensor is None:
+        return 0
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 def _compile(task: Callable[..., None], call: Any, name: str) -> Any:

@@ -12,7 +12,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, infer_global
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
+
+from adaconv.runtime.cpu.jit import intrinsic
 
 CHECK_BOUNDS = os.environ.get("ADACONV_CHECK_BOUNDS", "0") != "0"
 # A stray access is sent to the second half of this many bytes, and sets the first.
@@ -57,6 +59,11 @@ def address_of(builder: Any, pointer: Any, index: Any, element: Any, count: int 
     return address
 
 
+def advance(builder: Any, pointer: Any, count: Any) -> Any:
+    """Emit `pointer + count`."""
+    return builder.insert_value(pointer, builder.gep(builder.extract_value(pointer, 0), [count]), 0)
+
+
 def define_operator(function: Any, typer: Callable[..., Any]) -> None:
     """Type an operator directly: `overload` would compile a function for each use."""
 
@@ -82,8 +89,7 @@ define_operator(
 @lower_builtin(operator.add, PointerType, types.int64)
 @lower_builtin(operator.iadd, PointerType, types.int64)
 def _advance(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    address = builder.gep(builder.extract_value(values[0], 0), [values[1]])
-    return builder.insert_value(values[0], address, 0)
+    return advance(builder, *values)
 
 
 @lower_builtin(operator.getitem, PointerType, types.int64)

@@ -4,8 +4,8 @@ from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
-from numba.extending import intrinsic
 
+from adaconv.runtime.cpu.jit import intrinsic
 from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 
 # Shuffles work on eight lanes, in patterns that are one instruction on AVX and two on NEON.

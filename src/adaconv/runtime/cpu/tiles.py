@@ -13,9 +13,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model
 
-from adaconv.runtime.cpu.pointers import address_of, call, define_operator
+from adaconv.runtime.cpu.jit import intrinsic
+from adaconv.runtime.cpu.pointers import address_of, advance, call, define_operator
 
 Tile = Any
 
@@ -177,8 +178,13 @@ def zeros(_: Any, shape: Any) -> Any:
 
 
 def _row_addresses(builder: Any, pointer: Any, stride: Any, row: Any, rows: int) -> list[Any]:
-    starts = [builder.mul(stride, stride.type(index)) for index in range(rows)]
-    addresses = [address_of(builder, pointer, start, row.element, row.count) for start in starts]
+    addresses = []
+    for index in range(rows):
+        # Moving the base every few rows needs fewer registers than an offset for each row.
+        if index and index % 4 == 0:
+            pointer = advance(builder, pointer, builder.mul(stride, stride.type(4)))
+        start = builder.mul(stride, stride.type(index % 4))
+        addresses.append(address_of(builder, pointer, start, row.element, row.count))
     return [builder.bitcast(address, row.as_pointer()) for address in addresses]
 
 
