@@ -8,6 +8,9 @@ sum of runs of 1, 2, 4 and 8. No pixel outside a window enters its sum, so float
 a NaN or an outlier stays local.
 """
 
+# Unrolled loops grow tuples, Triton's only sequence.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -244,7 +247,7 @@ def _filter(
     box = boxes + plane % job.boxes * 4
     first, count, head, tail, factor, live = _window(box, exists, real, job)
     source += plane // job.source_fan * tl.cdiv(job.size, source_step) * job.lanes + lane
-    line = source, tl.where(live, job.size, 0), job.lanes.to(tl.int64)
+    line = source, tl.where(live, job.size, 0), tl.cast(job.lanes, tl.int64)
     inner = tl.maximum(count, 0)
     whole, blocks = inner >> _LEVELS, tl.cdiv(job.size, _BLOCK)
 

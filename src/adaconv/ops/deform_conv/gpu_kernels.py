@@ -181,7 +181,7 @@ def _output_tile(
     output: tl.tensor, position: tl.tensor, channel: tl.tensor, sizes: Sizes, config: tl.constexpr
 ) -> tl.tensor:
     if config.planar:
-        area = (sizes.out_h * sizes.out_w).to(tl.int64)
+        area = tl.cast(sizes.out_h * sizes.out_w, tl.int64)
         starts = output + (position + position // area * (config.outputs - 1) * area)
         pointers = tile(starts, channel[None, :] * area, 0)
     else:

@@ -5,6 +5,9 @@ whose windows overlap, so a loaded pixel serves several of them. Below, runs go 
 where the kernel's taps are adjacent in memory, the two axes swap roles.
 """
 
+# Unrolled loops grow tuples, Triton's only sequence.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple

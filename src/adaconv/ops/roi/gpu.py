@@ -4,6 +4,9 @@ A tile has a row for each RoI, part and class, which is one offset pair, and the
 as columns. The input is repacked as `(N, score maps, H, W, channels)`, so that gathers coalesce.
 """
 
+# Unrolled loops grow tuples, Triton's only sequence.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Sequence
 from functools import cache
 from typing import Any, NamedTuple

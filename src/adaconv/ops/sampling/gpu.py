@@ -3,6 +3,9 @@
 Channels run along the last axis of a tile; positions have length 1 there.
 """
 
+# Unrolled loops grow tuples, Triton's only sequence.
+# mypy: disable-error-code="assignment, misc"
+
 from typing import NamedTuple
 
 import triton
@@ -56,7 +59,7 @@ def _within(index: tl.tensor, size: tl.tensor) -> tl.tensor:
 @triton.jit
 def _corners(origin: tl.tensor, cell: tl.tuple, sizes: Sizes, channels: tl.constexpr) -> tl.tuple:
     upper = origin + cell[0] * channels
-    lower = upper + sizes.width.to(tl.int64) * channels
+    lower = upper + tl.cast(sizes.width, tl.int64) * channels
     return upper, upper + channels, lower, lower + channels
 
 
