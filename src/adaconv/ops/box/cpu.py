@@ -61,7 +61,14 @@ def _slide_down(
     """`slide` every strip of columns of a plane."""
     for column in range(0, width, LANES):
         into = Lines(target.data + column, target.pitch, target.count)
-        slide(into, Lines(source.data + column, source.pitch, source.count), rows, partial, keep)
+        slide(
+            into,
+            Lines(source.data + column, source.pitch, source.count),
+            rows,
+            partial,
+            keep,
+            partial,
+        )
 
 
 @kernel
@@ -85,13 +92,17 @@ def _forward(dtype: Any) -> Callable[..., None]:
 
         for box in range(first, end):
             rows, columns = _windows(boxes, box, input, plan, False)
+            slot = (box - first) % plan.batch
+            result = Lines(results + slot * plan.plane, plan.pitch, height)
+            if direct:
+                result = Lines(at(output, (image, box, 0, 0)), output.strides[2], height)
             for strip in range(strips):
                 top, source = strip * LANES, Lines(turned + strip * plan.strip, LANES, width)
                 size = 1, min(LANES, height - top), width
                 if box == first or box % plan.filters == 0:
                     corner = image, box // plan.filters, top, 0
                     read(source.data, (0, 1, LANES), input, corner, size)
-                slide(summed, source, columns, partial, False)
+                slide(summed, source, columns, partial, False, result.data + top * result.pitch)
                 copy(
                     across.data + top * plan.pitch,
                     (0, plan.pitch, 1),
@@ -99,10 +110,6 @@ def _forward(dtype: Any) -> Callable[..., None]:
                     (0, 1, LANES),
                     size,
                 )
-            slot = (box - first) % plan.batch
-            result = Lines(results + slot * plan.plane, plan.pitch, height)
-            if direct:
-                result = Lines(at(output, (image, box, 0, 0)), output.strides[2], height)
             _slide_down(result, across, width, rows, partial, False)
             if not direct and (slot == plan.batch - 1 or box == end - 1):
                 strides = plan.plane, plan.pitch * plan.stride_h, plan.stride_w
@@ -165,7 +172,14 @@ def _backward(dtype: Any) -> Callable[..., None]:
                 if size[1] < LANES:
                     clear(grad_strip.data, 2 * plan.strip)
                 copy(grad_strip.data, turned, grad + top * grad_strides[1], grad_strides, size)
-                slide(back_strip, grad_strip, columns_back, partial, False)
+                slide(
+                    back_strip,
+                    grad_strip,
+                    columns_back,
+                    partial,
+                    False,
+                    grad + (top + LANES) * grad_strides[1],
+                )
                 copy(back.data + top * plan.pitch, flat, back_strip.data, turned, size)
                 if wants_boxes:
                     copy(down_strip.data, turned, down.data + top * plan.pitch, flat, size)

@@ -10,7 +10,7 @@ import numpy as np
 
 from adaconv.ops.box.reference import MAX_EDGE
 from adaconv.runtime.cpu.jit import inline, routine
-from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.shuffles import total
 from adaconv.runtime.cpu.tiles import load, shape_for, store, zeros
 
@@ -63,10 +63,13 @@ def window(low: float, high: float, size: int, normalize: int, exact: int) -> Wi
 
 
 @routine
-def slide(target: Lines, source: Lines, window: Window, partial: Pointer, keep: bool) -> None:
+def slide(
+    target: Lines, source: Lines, window: Window, partial: Pointer, keep: bool, ahead: Pointer
+) -> None:
     """Write each line's weighted window sum to `target`, or add it if `keep`.
 
-    `partial` is scratch memory for `2 * count + 3` lines.
+    `partial` is scratch memory for `2 * count + 3` lines. Meanwhile `count` lines from `ahead` are
+    brought into the cache.
     """
     Line = shape_for(partial, 1, LANES)
     count, block = source.count, window.last - window.first
@@ -92,6 +95,7 @@ def slide(target: Lines, source: Lines, window: Window, partial: Pointer, keep: 
             address = target.data + (start + step) * target.pitch
             value *= window.scale
             store(address, 0, value + load(Line, address, 0) if keep else value)
+            prefetch(ahead + (start + step) * LANES)
             step += 1
         start += block
 

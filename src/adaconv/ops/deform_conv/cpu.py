@@ -25,7 +25,7 @@ from adaconv.runtime.cpu.blocks import clear
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import View, kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
-from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.product import product, product_shape
 from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
 
@@ -73,7 +73,12 @@ def _forward(dtype: Any, block_lanes: int, rows: int, lanes: int) -> Callable[..
             if unpacked.shape[0] > 0:
                 matrix, which = step.scratch + PIXELS * pitch, (step.block, step.chunk, panel)
                 move_matrix(matrix, unpacked, planes, matrices, which, False)
+            ahead = matrix + matrices.size
             for pixel in range(0, step.pixels, rows):
+                # The next panel's matrix comes in while this one is in use.
+                for _ in range(0 if unpacked.shape[0] else matrices.size * rows // (16 * PIXELS)):
+                    prefetch(ahead)
+                    ahead += 16
                 output = step.outputs + (pixel * step.pitch + panel * lanes)
                 samples, depth = step.scratch + pixel * pitch, step.taps * block_lanes
                 sums = multiply_add(zeros(Sums), samples, (pitch, 1), matrix, lanes, depth)

@@ -11,6 +11,7 @@ from adaconv.runtime.cpu.planning import (
     ceil_div,
     even_size,
     round_up,
+    widest_divisor,
 )
 
 # What a pass computes, from the other two.
@@ -55,7 +56,7 @@ def plan_pass(
     stride_h, stride_w, _, _, dilation_h, dilation_w = window
     reach_h, reach_w = (kernel_h - 1) * dilation_h, (kernel_w - 1) * dilation_w
     group_width, taps = all_channels // groups, kernel_h * kernel_w
-    lanes = max(size for size in range(1, 33) if group_width % size == 0)
+    lanes = widest_divisor(group_width)
     extent_h, extent_w = (height, width) if target == GRAD_INPUT else (out_h, out_w)
     step_h, step_w = (1, 1) if target == GRAD_INPUT else (stride_h, stride_w)
 

@@ -94,15 +94,35 @@ def start_tile(table: Pointer, offset: View, window: Window, first: int, count: 
 
 
 @inline
+def tap_place(window: Window, tap: int) -> tuple[int, int, int, int]:
+    """A tap's fixed row and column in its window, then the parts that scale with its offsets."""
+    if not window.dcnv3:
+        return (
+            tap // window.kernel_w * window.dilation_h,
+            tap % window.kernel_w * window.dilation_w,
+            0,
+            0,
+        )
+    y = window.dilation_h * (window.kernel_h - 1) // 2
+    x = window.dilation_w * (window.kernel_w - 1) // 2
+    row, column = tap % window.kernel_h, tap // window.kernel_h
+    return y, x, row * window.dilation_h - y, column * window.dilation_w - x
+
+
+@inline
+def split_shift(shift: Tile) -> tuple[Tile, Tile]:
+    """Whole pixels and the fraction past them. A NaN goes off the map, and stays in the fraction."""
+    shift = where(abs(shift) > MAX_SHIFT, MAX_SHIFT, shift)
+    whole = floor(shift)
+    return where(whole < MAX_SHIFT, whole, MAX_SHIFT), shift - whole
+
+
+@inline
 def _split(shifts: Pointer, start: Tile, lead: int, scale: float) -> tuple[Tile, Tile]:
     """The pixel before each sample on one axis, and the fraction past it, which is also stored."""
-    shift = (load(shape_for(shifts, 1, _LANES), shifts, 0) + lead) * scale
-    shift = where(shift > MAX_SHIFT, MAX_SHIFT, where(shift < -MAX_SHIFT, -MAX_SHIFT, shift))
-    whole = floor(shift)
-    fraction = shift - whole
+    whole, fraction = split_shift((load(shape_for(shifts, 1, _LANES), shifts, 0) + lead) * scale)
     store(shifts, 0, fraction)
-    # A NaN goes off the map, and stays in the fraction.
-    return start + to_indices(where(whole <= MAX_SHIFT, whole, MAX_SHIFT)), fraction
+    return start + to_indices(whole), fraction
 
 
 @inline
@@ -125,14 +145,7 @@ def locate(
     Values, Indices = shape_for(table, 1, _LANES), shape_for(indices, 1, _LANES)
     for tap in range(taps[1]):
         number = (taps[0] + tap) % (window.kernel_h * window.kernel_w)
-        base_y = number // window.kernel_w * window.dilation_h
-        base_x = number % window.kernel_w * window.dilation_w
-        lead_y, lead_x = 0, 0
-        if window.dcnv3:
-            base_y = window.dilation_h * (window.kernel_h - 1) // 2
-            base_x = window.dilation_w * (window.kernel_w - 1) // 2
-            lead_y = number % window.kernel_h * window.dilation_h - base_y
-            lead_x = number // window.kernel_h * window.dilation_w - base_x
+        base_y, base_x, lead_y, lead_x = tap_place(window, number)
         shifts_y = table + (_SHIFTS + (2 * tap + window.dcnv3) * PIXELS)
         shifts_x = table + (_SHIFTS + (2 * tap + 1 - window.dcnv3) * PIXELS)
         for pixel in range(0, pixels[1], _LANES):

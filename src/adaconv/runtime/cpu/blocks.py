@@ -109,18 +109,19 @@ def _transpose(
     columns: int,
     square: type,
 ) -> None:
-    # The inner loop runs along the side with the longer stride, which is the one in main memory.
-    outer, inner = (columns, of_column, 1), (rows, 1, to_row)
-    if to_row > of_column:
-        outer, inner = inner, outer
-    i = 0
-    while i < outer[0]:
-        start = min(i, outer[0] - SIDE)
-        out_of, into = source + start * outer[1], target + start * outer[2]
-        j = 0
-        while j < inner[0]:
-            start = min(j, inner[0] - SIDE)
-            block = transpose(load(square, out_of + start * inner[1], of_column))
-            store(into + start * inner[2], to_row, block)
-            j += SIDE
-        i += SIDE
+    # The side with the longer stride is the one in main memory. Follow its rows, but always fill
+    # whole cache lines of the target.
+    width = columns if to_row > of_column else 2 * SIDE
+    first = 0
+    while first < columns:
+        end, i = min(first + width, columns), 0
+        while i < rows:
+            row, j = min(i, rows - SIDE), first
+            out_of, into = source + row, target + row * to_row
+            while j < end:
+                column = min(j, columns - SIDE)
+                block = transpose(load(square, out_of + column * of_column, of_column))
+                store(into + column, to_row, block)
+                j += SIDE
+            i += SIDE
+        first = end

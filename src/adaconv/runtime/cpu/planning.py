@@ -1,7 +1,7 @@
 """Dividing work into tasks."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import TypeVar
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -28,6 +28,12 @@ def round_up(count: int, multiple: int) -> int:
 def even_size(count: int, most: int) -> int:
     """The size of the fewest near-equal pieces of `count` that are each at most `most`."""
     return ceil_div(count, ceil_div(count, max(most, 1)))
+
+
+@cache
+def widest_divisor(channels: int) -> int:
+    """The widest vector, of at most 32 lanes, that divides `channels`."""
+    return max(lanes for lanes in range(1, 33) if channels % lanes == 0)
 
 
 def odd_lines(count: int) -> int:

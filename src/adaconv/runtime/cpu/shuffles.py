@@ -4,6 +4,7 @@ from functools import partial, reduce
 from typing import Any
 
 from llvmlite import ir
+from numba import types
 
 from adaconv.runtime.cpu.jit import intrinsic
 from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
@@ -42,6 +43,31 @@ def stack(_: Any, upper: Any, lower: Any) -> Any:
         return tile_of(builder, [row for v in values for row in rows_of(builder, v)])
 
     return TileType(upper.dtype, upper.rows + lower.rows, upper.lanes)(upper, lower), emit
+
+
+@intrinsic
+def two_rows(_: Any, tile: Any) -> Any:
+    """The two rows of a tile."""
+    result = types.UniTuple(TileType(tile.dtype, 1, tile.lanes), 2)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = rows_of(builder, values[0])
+        return context.make_tuple(builder, result, [tile_of(builder, [row]) for row in rows])
+
+    return result(tile), emit
+
+
+@intrinsic
+def deinterleave(_: Any, tile: Any) -> Any:
+    """A row's even lanes, then its odd ones, as two rows."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (row,) = rows_of(builder, values[0])
+        return tile_of(
+            builder, [shuffle(builder, row, row, range(i, tile.lanes, 2)) for i in (0, 1)]
+        )
+
+    return TileType(tile.dtype, 2, tile.lanes // 2)(tile), emit
 
 
 @intrinsic

@@ -155,11 +155,23 @@ def where(_: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return shape(condition, chosen, other), _elementwise(lambda builder, *row: builder.select(*row))
 
 
+def _unary(function: str, tile: TileType) -> Callable[..., Any]:
+    name = f"llvm.{function}.v{tile.lanes}f{tile.dtype.bitwidth}"
+    return _elementwise(lambda builder, row: call(builder, name, row.type, [row]))
+
+
 @intrinsic
 def floor(_: Any, tile: Any) -> Any:
     """Round down."""
-    name = f"llvm.floor.v{tile.lanes}f{tile.dtype.bitwidth}"
-    return tile(tile), _elementwise(lambda builder, row: call(builder, name, row.type, [row]))
+    return tile(tile), _unary("floor", tile)
+
+
+define_operator(abs, lambda tile: tile(tile) if isinstance(tile, TileType) else None)
+
+
+@lower_builtin(abs, TileType)
+def _abs(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return _unary("fabs", signature.return_type)(context, builder, signature, values)
 
 
 @intrinsic
