@@ -3,17 +3,13 @@
 That module imports Triton, so the formulas wait until someone else has imported it.
 """
 
-import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder
 from math import prod
-from types import ModuleType
 from typing import Any
 
 import torch
 
-_COUNTER = "torch.utils.flop_counter"
-_formulas: dict[Any, Callable[..., int]] = {}
+from adaconv._imports import when_imported
 
 
 def register_flops(name: str, multiply_adds: Callable[..., int]) -> None:
@@ -25,31 +21,10 @@ def register_flops(name: str, multiply_adds: Callable[..., int]) -> None:
     def backward(grad_shape: Sequence[int], wanted: Sequence[bool], *call: Any, **_: Any) -> int:
         return min(sum(wanted), 2) * forward(*call, out_shape=grad_shape)
 
-    _formulas[getattr(torch.ops.adaconv, name)] = forward
-    _formulas[getattr(torch.ops.adaconv, f"{name}_backward")] = backward
-    if _COUNTER in sys.modules:
-        _hand_over(sys.modules[_COUNTER])
+    def hand_over(counter: Any) -> None:
+        for operator, formula in ((name, forward), (f"{name}_backward", backward)):
+            packet = getattr(torch.ops.adaconv, operator)
+            if packet not in counter.flop_registry:
+                counter.register_flop_formula(packet)(formula)
 
-
-def _hand_over(counter: ModuleType) -> None:
-    for operator, formula in _formulas.items():
-        if operator not in counter.flop_registry:
-            counter.register_flop_formula(operator)(formula)
-
-
-class _ImportWatcher:
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == _COUNTER else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                _hand_over(module)
-
-            spec.loader.exec_module = execute_and_register
-        return spec
-
-
-if _COUNTER not in sys.modules:
-    sys.meta_path.insert(0, _ImportWatcher())
+    when_imported("torch.utils.flop_counter", hand_over)
