@@ -15,7 +15,7 @@ from tests import calls
 from tests.integration.subjects import FUNCTIONS, LAYERS, step
 
 # No size is shared with another axis, which tracing would take for a rule.
-TRACED, OTHER = {"batch": 17, "size": (11, 13)}, {"batch": 7, "size": (20, 16)}
+TRACED, OTHER = {"batch": 15, "size": (11, 13)}, {"batch": 7, "size": (20, 16)}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -113,7 +113,8 @@ def test_opcheck(device, build, layout):
     torch.library.opcheck(backward, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
-@pytest.mark.parametrize("subject", FUNCTIONS + LAYERS, ids=lambda subject: subject.name)
+# Exporting is slow, and the layers call every function.
+@pytest.mark.parametrize("subject", LAYERS, ids=lambda subject: subject.name)
 def test_onnx_runtime_agrees_at_other_sizes(subject):
     model, example = subject.model(), {"tensors": subject.tensors(**TRACED)}
     shapes = dynamic_shapes(subject)
