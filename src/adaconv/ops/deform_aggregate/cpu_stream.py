@@ -1,7 +1,7 @@
 """The forward pass in one sweep over the tensors as they lie, with nothing packed or transposed.
 
 Without a border of zeros, a sample near the edge reads the nearest 2x2 pixels inside the map and
-gives the wrong ones no weight. That is exact unless one is infinite or NaN, which the sweep reports.
+gives the wrong ones no weight. That is exact unless one is infinite or NaN, which is reported.
 """
 
 from collections.abc import Callable

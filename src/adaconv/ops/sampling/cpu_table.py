@@ -111,7 +111,7 @@ def tap_place(window: Window, tap: int) -> tuple[int, int, int, int]:
 
 @inline
 def split_shift(shift: Tile) -> tuple[Tile, Tile]:
-    """Whole pixels and the fraction past them. A NaN goes off the map, and stays in the fraction."""
+    """Whole pixels and the fraction past them. NaN goes off the map and stays in the fraction."""
     shift = where(abs(shift) > MAX_SHIFT, MAX_SHIFT, shift)
     whole = floor(shift)
     return where(whole < MAX_SHIFT, whole, MAX_SHIFT), shift - whole

@@ -35,8 +35,8 @@ class Scratch(threading.local):
         self.kept = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def take(self, count: int, dtype: torch.dtype) -> Tensor:
-        """At least `count` uninitialised elements, to use until the next call."""
-        size = count * dtype.itemsize
+        """Uninitialised bytes for at least `count` elements, to use until the next call."""
+        size = -(-count * dtype.itemsize // 64) * 64
         if size <= self.kept.nbytes:
             return self.kept
         fresh = with_huge_pages(torch.empty(size, dtype=torch.uint8, device="cpu"))
