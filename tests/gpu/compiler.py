@@ -16,7 +16,7 @@ from triton.compiler import CompiledKernel
 
 import adaconv
 from adaconv.runtime import backend
-from adaconv.runtime.gpu import precision
+from adaconv.runtime.gpu import launch
 from tests.gpu.layers import LAYERS
 
 
@@ -40,7 +40,8 @@ def pretend(capability):
     """Take CPU tensors for that card's. Return the list that collects the launched kernels."""
     launched = []
     triton.runtime.driver.set_active(Card(capability))
-    backend._triton_interprets = precision._has_tf32 = lambda *_: True
+    backend._triton_interprets = lambda: True
+    launch._generation = lambda device: capability // 10
     CompiledKernel.__getitem__ = lambda kernel, grid: lambda *_: launched.append(kernel)
     return launched
 

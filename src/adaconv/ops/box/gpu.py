@@ -285,6 +285,15 @@ def _filter(
             results += (factor * result + 0 * result,)  # An infinite pixel gives NaN.
             prefix += far[step]
 
+        ahead = team[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
+        kept = exists[:, None] & (ahead < job.size - done * _BLOCK)
+        row = target + index[:, None] * tl.cdiv(job.size, target_step)
+        position = tl.cast(done, tl.int64) * _BLOCK + ahead
+        if target_step > 1:
+            kept &= position.to(tl.int32) % target_step == 0
+            position = position.to(tl.int32) // target_step
+        store(tile(row, position, 1), _stack(results), kept)
+
         if partner is not None:
             # The window is mirrored: its head lies on the box's high edge.
             origin = partner + plane // job.partner_fan * job.size * job.lanes + lane
@@ -298,15 +307,6 @@ def _filter(
                 slope_high += tl.where(
                     corner + step < line[1], partners[step] * (near[step] - mean), 0.0
                 )
-
-        ahead = team[:, None] * _BLOCK + tl.arange(0, _BLOCK)[None, :]
-        kept = exists[:, None] & (ahead < job.size - done * _BLOCK)
-        row = target + index[:, None] * tl.cdiv(job.size, target_step)
-        position = tl.cast(done, tl.int64) * _BLOCK + ahead
-        if target_step > 1:
-            kept &= position.to(tl.int32) % target_step == 0
-            position = position.to(tl.int32) // target_step
-        store(tile(row, position, 1), _stack(results), kept)
 
     if partner is not None:
         pair = slopes + (index * config.teams + team) * 2

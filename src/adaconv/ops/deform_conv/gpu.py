@@ -11,7 +11,13 @@ from torch import Tensor
 from adaconv.ops.deform_conv import gpu_kernels
 from adaconv.ops.deform_conv.gpu_kernels import Config
 from adaconv.ops.sampling.gpu import Sizes
-from adaconv.runtime.gpu.launch import ceil_div, common_power_of_two, launch, power_of_two
+from adaconv.runtime.gpu.launch import (
+    ceil_div,
+    common_power_of_two,
+    generation,
+    launch,
+    power_of_two,
+)
 from adaconv.runtime.gpu.layout import copy, dense, sum_into
 from adaconv.runtime.gpu.precision import dot_precision
 from adaconv.runtime.gpu.scatter import scatter_passes
@@ -76,7 +82,7 @@ def backward(
         del parts
 
     if grad_input is not None or grad_offset is not None or grad_mask is not None:
-        config = _data_config(layer)
+        config = _data_config(layer, generation(input) >= 9)
         programs = ceil_div(positions, config.block_p) * offset.shape[1] // (2 * config.units)
         tensors = *operands, dense(weight, True, input.dtype), grad_offset, grad_mask
         integers = _strides(grad_offset), _strides(grad_mask), *integers
@@ -165,9 +171,11 @@ def _weight_config(layer: Config) -> Config:
 
 
 @cache
-def _data_config(layer: Config) -> Config:
+def _data_config(layer: Config, wide_atomics: bool) -> Config:
     """Here a unit is a whole offset group, so that one program has its offsets' gradients."""
-    block_k = 32 if _is_costly(layer) else 64
+    # Before Hopper each channel's atomic needs its own address, and so its own registers.
+    block_p = 64 if wide_atomics else 16
+    block_k = 128 // layer.element_size if _is_costly(layer) else 64
     segment = gcd(layer.depth, layer.offset_depth)
     block_c = min(power_of_two(segment), block_k)
     units = 1
@@ -175,5 +183,5 @@ def _data_config(layer: Config) -> Config:
         most = min(block_k // block_c, 8)
         units = common_power_of_two(layer.depth // segment, most)
     block_c = max(block_c, 16 // units)
-    config = _tiled(layer, 64, block_k, 16 if _is_costly(layer) else 64, 8)
+    config = _tiled(layer, block_p, block_k, 16 if _is_costly(layer) else 64, 8)
     return config._replace(units=units, block_c=block_c, segment=segment)

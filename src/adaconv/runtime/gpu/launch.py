@@ -1,6 +1,7 @@
 """Kernel launches that cost few microseconds, and never recompile for a new size."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,16 @@ def launch(
             )
             _compiled[key] = compiled
         compiled[grid](*pointers, *integers, config)
+
+
+def generation(tensor: Tensor) -> int:
+    """The major compute capability of the tensor's card, or 0 if it is not NVIDIA's."""
+    return 9 if INTERPRETED else _generation(tensor.get_device())
+
+
+@cache
+def _generation(device: int) -> int:
+    return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
 
 
 def _constant(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Loads, stores and matrix products under the precision rules."""
 
 import struct
-from functools import cache
 
 import torch
 import triton
@@ -62,15 +61,10 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 def dot_precision(input: Tensor) -> str:
     """How `dot` multiplies: in TF32 only where PyTorch's convolutions may."""
-    if input.dtype != torch.float32 or launch.INTERPRETED or not _has_tf32(input.get_device()):
+    if input.dtype != torch.float32 or launch.INTERPRETED or launch.generation(input) < 8:
         return "ieee"
     # Six bfloat16 products carry all of float32's 24 bits, and still run on tensor cores.
     return "tf32" if torch.backends.cudnn.conv.fp32_precision == "tf32" else "bf16x6"  # type: ignore[attr-defined]
-
-
-@cache
-def _has_tf32(device: int) -> bool:
-    return torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @triton.jit
