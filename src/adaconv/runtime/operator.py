@@ -33,6 +33,7 @@ class Operator:
 
     They fill the dense, uninitialised `output` or `gradients` (None where not wanted), and never
     see an empty tensor. CPU kernels get every tensor in the compute dtype, GPU kernels as it is.
+    So do CPU kernels whose module has a `keeps_dtypes(*arguments)` that returns true.
 
     Args:
         tensors: the tensor arguments, in schema syntax.
@@ -129,7 +130,7 @@ class Operator:
         if name == "reference":
             return output.copy_(self._evaluate(self.reference, arguments))
         kernels = _kernels(self.package, name)
-        if name == "triton":
+        if name == "triton" or _keeps_dtypes(kernels, arguments):
             kernels.forward(output, *arguments)
             return output
         result = _in_dtype(output, compute_dtype(output))
@@ -153,7 +154,7 @@ class Operator:
             return tuple(gradient.zero_() for gradient in allocated)
         gradients = _select(allocated, wanted)
         kernels = _kernels(self.package, name)
-        if name == "triton":
+        if name == "triton" or _keeps_dtypes(kernels, arguments):
             kernels.backward(gradients, grad_output, *arguments)
             return allocated
         dtype = compute_dtype(arguments[0])
@@ -209,6 +210,10 @@ class _Function(torch.autograd.Function):
 @cache
 def _kernels(package: str, backend_name: str) -> ModuleType:
     return import_module(f"{package}.{_KERNEL_MODULES[backend_name]}")
+
+
+def _keeps_dtypes(kernels: ModuleType, arguments: Sequence[Any]) -> bool:
+    return hasattr(kernels, "keeps_dtypes") and kernels.keeps_dtypes(*arguments)
 
 
 def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:

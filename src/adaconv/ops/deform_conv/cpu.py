@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from adaconv.ops.deform_conv import cpu_bfloat16
 from adaconv.ops.sampling.cpu_depthwise import plan_depthwise
 from adaconv.ops.sampling.cpu_launch import (
     Mixer,
@@ -28,6 +29,9 @@ from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_l
 from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.product import product, product_shape
 from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
+from adaconv.runtime.tensors import compute_dtype
+
+keeps_dtypes = cpu_bfloat16.suits
 
 
 def _sampler(dtype: Any, block_lanes: int, pitch: int) -> Any:
@@ -181,16 +185,16 @@ def _plan(
     return plan_forward(mixer, offset_shape, threads)._replace(packs_late=pixels <= 3 * PIXELS)
 
 
-def _prepare(
-    backward: bool, input: Tensor, offset: Tensor, weight: Tensor, *window: list[int]
-) -> tuple[Plan, Window]:
+def _choose_plan(backward: bool, input: Tensor, offset: Tensor, weight: Tensor) -> Plan:
     shapes, threads = (backward, input.dtype, input.shape, offset.shape), torch.get_num_threads()
     outputs, group_channels, kernel_h, kernel_w = weight.shape
     if group_channels == 1 and outputs == input.shape[1]:
-        plan = plan_depthwise(*shapes, kernel_h * kernel_w, True, threads)
-    else:
-        plan = _plan(*shapes, weight.shape, threads)
-    return plan, Window._make((kernel_h, kernel_w, *window[0], *window[1], *window[2], False))
+        return plan_depthwise(*shapes, kernel_h * kernel_w, True, threads)
+    return _plan(*shapes, weight.shape, threads)
+
+
+def _window(weight: Tensor, stride: list[int], padding: list[int], dilation: list[int]) -> Window:
+    return Window._make((*weight.shape[2:], *stride, *padding, *dilation, False))
 
 
 def forward(
@@ -203,8 +207,11 @@ def forward(
     *options: list[int],
 ) -> None:
     """Fill `output`."""
-    plan, window = _prepare(False, input, offset, weight, *options)
-    run_forward(plan, output, Operands(input, offset, mask, weight), bias, 1.0, window)
+    operands, window = Operands(input, offset, mask, weight), _window(weight, *options)
+    if input.dtype == torch.bfloat16:
+        cpu_bfloat16.forward(output, operands, bias, window)
+    else:
+        run_forward(_choose_plan(False, input, offset, weight), output, operands, bias, 1.0, window)
 
 
 def backward(
@@ -220,8 +227,13 @@ def backward(
     """Fill the gradients of the input, offsets, weight, bias and mask."""
     grad_input, grad_offset, grad_weight, grad_bias, grad_mask = gradients
     if grad_bias is not None:
-        torch.sum(grad_output, (0, 2, 3), out=grad_bias)
+        grad_bias.copy_(grad_output.sum((0, 2, 3), dtype=compute_dtype(input)))
     wanted = Operands(grad_input, grad_offset, grad_mask, grad_weight)
-    if any(each is not None for each in wanted):
-        plan, window = _prepare(True, input, offset, weight, *options)
-        run_backward(plan, wanted, grad_output, Operands(input, offset, mask, weight), 1.0, window)
+    if all(each is None for each in wanted):
+        return
+    operands, window = Operands(input, offset, mask, weight), _window(weight, *options)
+    if input.dtype == torch.bfloat16:
+        cpu_bfloat16.backward(wanted, grad_output, operands, window)
+    else:
+        plan = _choose_plan(True, input, offset, weight)
+        run_backward(plan, wanted, grad_output, operands, 1.0, window)
