@@ -73,8 +73,9 @@ def _in_every_setting(
             choices.precisions or ["float32"],
             case.forms or choices.forms or ["function"],
             choices.threads or [torch.get_num_threads()],
+            [choices.device],
         ):
-            yield case, Setting(*values, choices.device)
+            yield case, Setting(*values)
 
 
 def _draw_case(random: Random, operator: type[Case], kind: str) -> Case:

@@ -92,7 +92,8 @@ def bench(
     axes: list[Any] = [
         [each.value for each in axis or ()] for axis in (passes, layout, dtype, form)
     ]
-    choices = Choices(*axes, threads or (), device.value)
+    axes += threads or (), device.value
+    choices = Choices(*axes)
     schedule = model_races if models else user_races
     races = list(random_races(choices, sweep, seed) if sweep else schedule(choices))
     _check_names("--operator", operator, {each.operator for each, _ in races})

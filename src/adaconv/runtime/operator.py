@@ -200,7 +200,7 @@ class _Function(torch.autograd.Function):
         return operator._below_autograd(call)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         wanted = ctx.needs_input_grad[1 : 1 + len(tensors)]
         gradients = ctx.operator.gradients(grad_output, wanted, *tensors, *ctx.options)

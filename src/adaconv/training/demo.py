@@ -97,8 +97,8 @@ def run_demo(data: Path | None, out: Path, epochs: int | None = None) -> list[Re
             traces[entry.name] = Trace(model.eval(), validation[len(validation) // 3][0])
             results.append(_time(entry, learner.scores["accuracy"]))
 
-    left, kernels = figure.subfigures(1, 2)
-    boxes, points = left.subfigures(2, 1)
+    grid = figure.add_gridspec(2, 2)
+    boxes, points, kernels = map(figure.add_subfigure, (grid[0, 0], grid[1, 0], grid[:, 1]))
     with torch.no_grad():
         layers.draw_boxes(traces["Box"], boxes)
         deformable.draw_sampling_points(traces["Deformable"], points)

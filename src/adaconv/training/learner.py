@@ -34,7 +34,7 @@ class Scorer(pl.LightningModule):
         self, model: nn.Module, task: Task, validation: LabelledImages, workers: int | None = None
     ) -> None:
         super().__init__()
-        self.model = model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(memory_format=torch.channels_last)
         self.task, self.validation, self.workers = task, validation, workers
         self.scores: Scores = {}
 

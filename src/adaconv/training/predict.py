@@ -63,7 +63,9 @@ def predict(
     _new_file(index).write_text("[]\n")
     device = choose_device(device)
     model, task = model.to(device, memory_format=torch.channels_last), TASKS[card.task](card)  # type: ignore[call-overload]
-    describe = {"classification": _label, "segmentation": _mask, "detection": _boxes}[card.task]
+    describe: Any = {"classification": _label, "segmentation": _mask, "detection": _boxes}[
+        card.task
+    ]
     rows = []
     for name, sample in zip(paths, samples, strict=True):
         image = read_input(sample)

@@ -94,7 +94,7 @@ class _Write(torch.autograd.Function):
         return input.new_ones(shape)
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         return torch.empty_like(*ctx.saved_tensors).fill_(grad_output.sum()), None
 
 

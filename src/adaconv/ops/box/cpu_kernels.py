@@ -54,10 +54,10 @@ def _slide_down(
 ) -> None:
     """`slide` every strip of columns of a plane."""
     for column in range(0, width, LANES):
-        into = Lines(target.data + column, target.pitch, target.count)
+        into = Lines(target.data + column, target.pitch, target.length)
         slide(
             into,
-            Lines(source.data + column, source.pitch, source.count),
+            Lines(source.data + column, source.pitch, source.length),
             rows,
             partial,
             keep,

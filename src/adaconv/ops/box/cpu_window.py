@@ -35,11 +35,11 @@ class Window(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """`count` lines of `LANES` elements, `pitch` apart. A source has one more, of zeros."""
+    """`length` lines of `LANES` elements, `pitch` apart. A source has one more, of zeros."""
 
     data: Pointer
     pitch: int
-    count: int
+    length: int
 
 
 @routine
@@ -68,11 +68,11 @@ def slide(
 ) -> None:
     """Write each line's weighted window sum to `target`, or add it if `keep`.
 
-    `partial` is scratch memory for `2 * count + 3` lines. Meanwhile `count` lines from `ahead` are
+    `partial` is scratch memory for `2 * length + 3` lines. Meanwhile `length` lines from `ahead` are
     brought into the cache.
     """
     Line = shape_for(partial, 1, LANES)
-    count, block = source.count, window.last - window.first
+    count, block = source.length, window.last - window.first
     # With no weight on the last pixel, even a NaN there must not count.
     last = window.last if window.last_weight > 0 else count
     start = 0
@@ -103,7 +103,7 @@ def slide(
 @inline
 def _line(source: Lines, index: int) -> Pointer:
     # As unsigned numbers, lines before the first are past the last too.
-    return source.data + np.int64(min(np.uint64(index), np.uint64(source.count))) * source.pitch
+    return source.data + np.int64(min(np.uint64(index), np.uint64(source.length))) * source.pitch
 
 
 @routine
@@ -111,7 +111,7 @@ def shifted_dot(left: Lines, right: Lines, shift: int) -> float:
     """The sum of `left[i] * right[i + shift]` over all lines, whole pitches included."""
     Line = shape_for(left.data, 1, LANES)
     position = max(0, -shift) * left.pitch
-    end = min(left.count, left.count - shift) * left.pitch
+    end = min(left.length, left.length - shift) * left.pitch
     ours, theirs = left.data, right.data + shift * left.pitch
     result = 0.0
     while position < end:

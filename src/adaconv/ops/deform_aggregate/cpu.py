@@ -33,7 +33,8 @@ def _prepare(
 
 def forward(output: Tensor, *arguments: Any) -> None:
     """Fill `output`."""
-    if not stream(output, *arguments[:3], arguments[-1], _window(*arguments[3:-1])):
+    input, offset, mask, *pairs, scale = arguments
+    if not stream(output, input, offset, mask, scale, _window(*pairs)):
         plan, operands, scale, window = _prepare(False, *arguments)
         run_forward(plan, _channels_first(output), operands, None, scale, window)
 

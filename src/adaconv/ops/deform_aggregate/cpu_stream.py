@@ -7,6 +7,7 @@ gives the wrong ones no weight. That is exact unless one is infinite or NaN, whi
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from numba import types
 from torch import Tensor
@@ -31,9 +32,9 @@ def _neighbours(shift: Tile, start: Tile, size: int) -> tuple[Tile, Tile]:
     """The first of two pixels on the map, and both their weights."""
     whole, fraction = split_shift(shift)
     pixel = start + whole
-    first = where(pixel > 0, where(pixel < size - 2, pixel, size - 2), 0)
+    first = where(pixel > 0, where(pixel < size - 2, pixel, max(size - 2, 0)), 0)
     past = pixel - first + fraction
-    weights = 1 - abs(stack(past, past - 1))
+    weights = 1 - abs(stack(past, past - (1 if size > 1 else np.inf)))
     return first, where(weights < 0, 0, weights)
 
 
@@ -70,6 +71,7 @@ def _stream(dtype: Any, lanes: int) -> Callable[..., None]:
             as_indices(scratch + _CHANNEL * length),
             as_indices(scratch + _PLACE * length),
         )
+        right, below = channels if width > 1 else 0, down if height > 1 else 0
         centre_y = 0
         for tap in range(taps):
             centre_y, centre_x, lead_y, lead_x = tap_place(window, tap)
@@ -112,10 +114,8 @@ def _stream(dtype: Any, lanes: int) -> Callable[..., None]:
                         for tap in range(sample, sample + taps):
                             corner = image + (places[tap] + block)
                             weights = scratch + (_WEIGHTS * length + tap)
-                            upper_sums += load(Two, corner, channels) * load(
-                                Weights, weights, length
-                            )
-                            lower_sums += load(Two, corner + down, channels) * load(
+                            upper_sums += load(Two, corner, right) * load(Weights, weights, length)
+                            lower_sums += load(Two, corner + below, right) * load(
                                 Weights, weights + 2 * length, length
                             )
                         value = sum_rows(upper_sums + lower_sums)
@@ -143,7 +143,7 @@ def stream(
     _, out_h, out_w, samples = mask.shape
     # Positions are floats, and places within an image int32.
     fits = max(height, width) < 2**22 and height * width * channels < 2**31
-    if min(height, width) < 2 or samples < _LANES or not fits:
+    if samples < _LANES or not fits:
         return False
     groups = samples // (window.kernel_h * window.kernel_w)
     run = even_size(out_w, _RUN // samples)

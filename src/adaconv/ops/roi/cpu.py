@@ -56,9 +56,9 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
         value: Pointer, plane: Pointer, rows: Axis, columns: Axis, bin_: int, share: float
     ) -> None:
         sums = zeros(Block)
-        for i in range(rows.count):
+        for i in range(rows.length):
             row, weight_y, _ = entry(rows, i, bin_)
-            for j in range(columns.count):
+            for j in range(columns.length):
                 column, weight_x, _ = entry(columns, j, bin_)
                 sums += load(Block, plane + (row + column) * lanes, 0) * (weight_y * weight_x)
         store(value, 0, sums * share)
@@ -76,9 +76,9 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
         """Add to the input's gradient, and return that of the bin's y and x."""
         gradient = load(Block, value, 0) * share
         along_y, along_x = zeros(Block), zeros(Block)
-        for i in range(rows.count):
+        for i in range(rows.length):
             row, weight_y, slope_y = entry(rows, i, bin_)
-            for j in range(columns.count):
+            for j in range(columns.length):
                 column, weight_x, slope_x = entry(columns, j, bin_)
                 place = (row + column) * lanes
                 if wants[0]:

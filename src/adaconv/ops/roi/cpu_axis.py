@@ -31,7 +31,7 @@ class Side(NamedTuple):
 
 class Axis(NamedTuple):
     entries: Pointer
-    count: int
+    length: int
 
 
 @inline

@@ -80,6 +80,7 @@ def _transfer(dtype: Any) -> Callable[..., None]:
 
 def flat_weight(weight: Tensor, planes: Planes, matrices: Matrices) -> Tensor:
     """The weight as `(outputs, channels, 1, taps)`."""
+    _transfer(weight.dtype)  # Compiled now, so that a larger image does not wait for it.
     return weight.reshape(planes.blocks // matrices.blocks * matrices.outputs, -1, 1, matrices.taps)
 
 

@@ -5,9 +5,8 @@ from numba import config
 
 
 def _features() -> str:
-    if config.CPU_FEATURES is not None:
-        return str(config.CPU_FEATURES)
-    return str(binding.get_host_cpu_features().flatten())
+    chosen = getattr(config, "CPU_FEATURES", None)
+    return str(binding.get_host_cpu_features().flatten() if chosen is None else chosen)
 
 
 FEATURES = frozenset(name[1:] for name in _features().split(",") if name.startswith("+"))

@@ -49,8 +49,8 @@ def _decorator(attribute: str) -> Any:
             self.state.library = library
             return super().compile_extra(function)
 
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(pipeline_class=Pipeline, **wrappers, **OPTIONS)
+    options: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **OPTIONS}
+    return numba.njit(pipeline_class=Pipeline, **options)
 
 
 inline = _decorator("alwaysinline")

@@ -80,7 +80,7 @@ class Kernel:
         share = -(-grid.scratch // 16) * 16
         scratch = _scratch.take(count * share, self.dtype)
         trap = ctypes.create_string_buffer(TRAP_BYTES) if CHECK_BOUNDS else None
-        words = [count, grid.tasks, share]
+        words: list[Any] = [count, grid.tasks, share]
         for kind, value in zip(self.kinds, (scratch, *arguments), strict=True):
             if kind is View or kind is Pointer:
                 words.append(0 if value is None else value.data_ptr())

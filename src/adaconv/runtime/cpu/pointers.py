@@ -36,7 +36,7 @@ class PointerType(types.Type):
 @register_model(PointerType)
 class _PointerModel(models.StructModel):
     def __init__(self, manager: Any, pointer: PointerType) -> None:
-        members = [("address", types.CPointer(pointer.dtype))]
+        members: list[Any] = [("address", types.CPointer(pointer.dtype))]
         if CHECK_BOUNDS:
             members += [(name, types.int64) for name in ("low", "high", "trap")]
         super().__init__(manager, pointer, members)
