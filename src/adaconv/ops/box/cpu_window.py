@@ -68,8 +68,8 @@ def slide(
 ) -> None:
     """Write each line's weighted window sum to `target`, or add it if `keep`.
 
-    `partial` is scratch memory for `2 * length + 3` lines. Meanwhile `length` lines from `ahead` are
-    brought into the cache.
+    `partial` is scratch memory for `2 * length + 3` lines. Meanwhile `length` lines from `ahead`
+    are brought into the cache.
     """
     Line = shape_for(partial, 1, LANES)
     count, block = source.length, window.last - window.first

@@ -183,5 +183,7 @@ def _data_config(layer: Config, wide_atomics: bool) -> Config:
         most = min(block_k // block_c, 8)
         units = common_power_of_two(layer.depth // segment, most)
     block_c = max(block_c, 16 // units)
-    config = _tiled(layer, block_p, block_k, 16 if _is_costly(layer) else 64, 8)
+    # A thread needs two channels or more for a wide load.
+    warps = min(block_p * block_k // 64, 8)
+    config = _tiled(layer, block_p, block_k, 16 if _is_costly(layer) else 64, warps)
     return config._replace(units=units, block_c=block_c, segment=segment)
