@@ -109,9 +109,11 @@ class _Race:
         expected = self._step(comparable)() if comparable is not None else []
         rivals = []
         for rival in candidates:
+            if rival.engine and (setting.device != "cpu" or setting.trains):
+                continue
             if reason := self._obstacle(rival):
                 row.absent[rival.name] = reason
-            elif not rival.engine or (setting.device == "cpu" and not setting.trains):
+            else:
                 try:
                     rivals.append(self._enter(rival, expected))
                 except RuntimeError as error:
