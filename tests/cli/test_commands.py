@@ -191,7 +191,7 @@ def test_demo(adaconv, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["rednet25"], "Did you mean rednet26"),
+        (["rednet25"], "Did you mean .*rednet26"),
         (["box_enet"], "needs images/, masks/ and classes.txt"),
         (["deform_rfcn_resnet18"], "needs Pascal VOC"),
         (["rednet26", "--option", "depth=3"], "no option depth"),
