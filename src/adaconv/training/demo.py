@@ -20,7 +20,7 @@ from adaconv.data.layouts import read_catalog
 from adaconv.plots import deformable, layers
 from adaconv.plots.trace import Trace
 from adaconv.training.learner import Learner, make_trainer
-from adaconv.training.recipes import Recipe, initialize
+from adaconv.training.recipes import Recipe
 from adaconv.training.train import check_data, prepare
 
 SIZE, WIDTH = 16, 32
@@ -45,7 +45,9 @@ class Result:
 
 
 def _boxes() -> Module:
-    return Sequential(Conv2d(WIDTH, WIDTH // 4, 1), nn.BoxConv2d(WIDTH // 4, 4, SIZE, SIZE))
+    return Sequential(
+        Conv2d(WIDTH, WIDTH // 4, 1), nn.BoxConv2d(WIDTH // 4, 4, SIZE // 2, SIZE // 2)
+    )
 
 
 ENTRIES = (
@@ -90,7 +92,6 @@ def run_demo(data: Path | None, out: Path, epochs: int | None = None) -> list[Re
             task, training, validation = prepare(catalog, "classification", found, recipe)
             torch.manual_seed(0)
             model = _network(entry.layer, len(catalog.classes))
-            initialize(model)
             learner = Learner(model, task, training, validation, recipe)
             with make_trainer("cpu", max_epochs=recipe.epochs) as trainer:
                 trainer.fit(learner)

@@ -99,7 +99,7 @@ class Learner(Scorer):
         return self.loader(self.data, batch_size, sampler=sampler, drop_last=True)
 
     def configure_optimizers(self) -> Any:
-        optimizer = make_optimizer(self.model, self.recipe, self.trainer.world_size)
+        optimizer = make_optimizer(self, self.recipe, self.trainer.world_size)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate(step))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 

@@ -23,6 +23,8 @@ class Recipe:
     flip: bool = True
     weight_decay: float = 0.05
     warmup: float = 0.15
+    norm_rate: float = 1
+    """The factor on `lr` for biases and norms' gains, which are far larger than weights."""
     box_step: float = 0.15
     """How many cells a box's edge moves in a step, at the peak rate."""
 
@@ -31,32 +33,11 @@ RECIPES = {
     # The task, and whether the backbone is pretrained.
     ("classification", False): Recipe(epochs=16, batch_size=64, lr=2e-3, size=224),
     ("classification", True): Recipe(epochs=10, batch_size=32, lr=5e-4, size=224),
-    ("segmentation", False): Recipe(epochs=15, batch_size=4, lr=8e-3, size=512),
-    ("segmentation", True): Recipe(epochs=5, batch_size=8, lr=1e-3, size=512),
+    ("segmentation", False): Recipe(epochs=12, batch_size=4, lr=5e-3, size=512, norm_rate=4),
+    ("segmentation", True): Recipe(epochs=6, batch_size=8, lr=1e-3, size=512),
     ("detection", False): Recipe(epochs=24, batch_size=2, lr=1e-3, size=320),
     ("detection", True): Recipe(epochs=5, batch_size=1, lr=3e-4, size=320),
 }
-
-
-@torch.no_grad()
-def initialize(model: nn.Module) -> None:
-    """Give the box networks and their twins a start that learns in a short run.
-
-    The original's boxes are large and far from their pixel, and are added to it at full
-    strength, which drowns the local detail that the first epochs learn from.
-    """
-    for layer in model.modules():
-        if isinstance(layer, BoxConv2d):
-            axes = (layer.x_min, layer.x_max), (layer.y_min, layer.y_max)
-            reaches = layer.max_input_h, layer.max_input_w
-            octaves = torch.rand_like(layer.x_min)
-            for (low, high), reach, scale in zip(axes, reaches, layer.scale, strict=True):
-                half = 0.5 * max(reach / 2, 1) ** octaves
-                centre = half * torch.empty_like(half).uniform_(-1, 1)
-                low.copy_((centre - half) / scale)
-                high.copy_((centre + half) / scale)
-        elif branch := getattr(layer, "main_branch", None):
-            [norm for norm in branch if isinstance(norm, nn.BatchNorm2d)][-1].weight.fill_(0.1)
 
 
 def make_optimizer(model: nn.Module, recipe: Recipe, processes: int) -> torch.optim.Optimizer:
@@ -71,7 +52,8 @@ def make_optimizer(model: nn.Module, recipe: Recipe, processes: int) -> torch.op
     for group in parameter_groups(model, recipe.lr * sqrt(processes)):
         for parameter in group["params"]:
             decays = parameter.ndim > 1 and parameter not in box_rates
-            groups[box_rates.get(parameter, group["lr"]), decays].append(parameter)
+            lr = group["lr"] * (recipe.norm_rate if parameter.ndim == 1 else 1)
+            groups[box_rates.get(parameter, lr), decays].append(parameter)
     return torch.optim.AdamW(
         [
             {"params": parameters, "lr": lr, "weight_decay": recipe.weight_decay * decays}

@@ -16,6 +16,7 @@ from torchvision.transforms import v2
 from adaconv.data.dataset import IGNORED
 from adaconv.data.survey import Survey
 from adaconv.data.transforms import scaled_shape
+from adaconv.models.block_list import BlockList
 from adaconv.training.card import Card
 
 Scores = dict[str, Any]
@@ -34,9 +35,12 @@ class Task(nn.Module):
         super().__init__()
         self.card = card
 
-    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
-        """Adapt to the training set, and return its augmentation."""
+    def augmentation(self, survey: Survey, size: int) -> list[v2.Transform]:
+        """The steps that vary a training sample and bring it to `size`."""
         raise NotImplementedError
+
+    def adapt(self, model: nn.Module, survey: Survey) -> None:
+        """Get ready to train a new model on the surveyed data."""
 
     @staticmethod
     def collate(samples: list[tuple[Any, Any]]) -> Any:
@@ -66,7 +70,7 @@ class Classification(Task):
         super().__init__(card)
         self.accuracy = MulticlassAccuracy(card.outputs, average="micro")
 
-    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+    def augmentation(self, survey: Survey, size: int) -> list[v2.Transform]:
         return [v2.Resize(size), v2.RandomCrop(size, size // 12, padding_mode="reflect")]
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
@@ -91,20 +95,43 @@ class Segmentation(Task):
     def __init__(self, card: Card, multi_scale: bool = False) -> None:
         super().__init__(card)
         self.multi_scale = multi_scale
+        self.encoder_head: nn.Conv2d | None = None
         self.register_buffer("class_weights", torch.ones(card.outputs), persistent=False)
         self.counts = MulticlassStatScores(card.outputs, average=None, ignore_index=IGNORED)
 
-    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
-        # ENet's weighting: mean IoU values a rare class as much as a common one.
-        self.class_weights = 1 / torch.log(1.1 + survey.label_counts / survey.label_counts.sum())
+    def augmentation(self, survey: Survey, size: int) -> list[v2.Transform]:
         fill = {tv_tensors.Image: list(self.card.preprocessing.mean), tv_tensors.Mask: IGNORED}
         return [
             v2.RandomShortestSize(list(range(size, size + size // 4 + 1))),
             v2.RandomCrop(scaled_shape(survey.shape, size), pad_if_needed=True, fill=fill),
         ]
 
+    @torch.no_grad()
+    def adapt(self, model: nn.Module, survey: Survey) -> None:
+        # ENet's weighting: mean IoU values a rare class as much as a common one.
+        frequencies = survey.label_counts / survey.label_counts.sum()
+        self.class_weights = 1 / torch.log(1.1 + frequencies)
+        if isinstance(model, BlockList):
+            # Little gradient gets through the few channels of ENet's and ERFNet's decoders,
+            # so the encoder is given a classifier of its own while it trains.
+            self.encoder_head = nn.Conv2d(128, self.card.outputs, 1)
+            prior = (frequencies * self.class_weights).clamp(min=1e-3).log()
+            for classifier in (self.encoder_head, model[-1]):
+                classifier.get_parameter("bias").copy_(prior - prior.mean())
+
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
-        logits, weights = model(_channels_last(inputs)), self.class_weights
+        if self.encoder_head is None:
+            return self._cross_entropy(model(_channels_last(inputs)), targets)
+        encoded: list[Tensor] = []
+        decoder = next(block for block in model.children() if _enlarges(block))
+        with decoder.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0])):
+            loss = self._cross_entropy(model(_channels_last(inputs)), targets)
+        centres = targets[:, 4::8, 4::8]
+        coarse = self.encoder_head(encoded[0])[..., : centres.shape[1], : centres.shape[2]]
+        return loss + 2 * self._cross_entropy(coarse, centres)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        weights = self.class_weights
         total = F.cross_entropy(logits, targets, weights, ignore_index=IGNORED, reduction="sum")
         # The library's mean is NaN for a batch with no labelled pixel.
         return total / (weights[targets] * (targets != IGNORED)).sum().clamp(min=1)
@@ -150,7 +177,7 @@ class Detection(Task):
         super().__init__(card)
         self.results: list[tuple[dict[str, Tensor], dict[str, Tensor]]] = []
 
-    def prepare(self, survey: Survey, size: int) -> list[v2.Transform]:
+    def augmentation(self, survey: Survey, size: int) -> list[v2.Transform]:
         return []  # The detector resizes its own input.
 
     @staticmethod
@@ -192,6 +219,10 @@ TASKS: dict[str, type[Task]] = {
 
 def _channels_last(images: Tensor) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
+
+
+def _enlarges(block: nn.Module) -> bool:
+    return any(isinstance(layer, nn.ConvTranspose2d) for layer in block.modules())
 
 
 def _resize(maps: Tensor, size: Size) -> Tensor:

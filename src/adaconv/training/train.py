@@ -20,7 +20,7 @@ from adaconv.data.transforms import ForScoring, ForTraining, Preprocessing, scal
 from adaconv.models import create_model, model_info
 from adaconv.training.card import Card, task_of
 from adaconv.training.learner import Learner, is_first_process, make_trainer
-from adaconv.training.recipes import RECIPES, Recipe, initialize
+from adaconv.training.recipes import RECIPES, Recipe
 from adaconv.training.run import Run
 from adaconv.training.tasks import TASKS, Task
 
@@ -87,7 +87,7 @@ def train(
     task, training, validation = prepare(catalog, task_name, found, recipe)
     torch.manual_seed(settings.seed)
     model = _build(model_name, settings, task.card, found, recipe.size)
-    initialize(model)
+    task.adapt(model, found)
     learner = Learner(model, task, training, validation, recipe, settings.seed, run, workers)
     with (
         make_trainer(device, precision, max_epochs=recipe.epochs) as trainer,
@@ -130,7 +130,7 @@ def prepare(
         task_name, catalog.classes, preprocessing, reserved, catalog.fingerprint(), found.shape
     )
     task = TASKS[task_name](card)
-    steps = [*task.prepare(found, recipe.size), v2.RandomHorizontalFlip(0.5 * recipe.flip)]
+    steps = [*task.augmentation(found, recipe.size), v2.RandomHorizontalFlip(0.5 * recipe.flip)]
     augment = ForTraining(preprocessing, steps)
     training = LabelledImages(catalog, catalog.split("train"), card.labels, augment)
     validation = LabelledImages(
