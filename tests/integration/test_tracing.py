@@ -36,7 +36,13 @@ def dynamic_shapes(subject):
     return {"tensors": axes}
 
 
+def skip_if_pooling_is_static(subject):
+    if subject.name == "Involution2d" and torch.__version__ < "2.14":
+        pytest.skip("this torch may trace avg_pool2d for odd or for even sizes only")
+
+
 def test_one_full_graph_serves_every_size(subject):
+    skip_if_pooling_is_static(subject)
     model = subject.model()
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
     for sizes, stance in ((TRACED, "default"), (OTHER, "fail_on_recompile")):
@@ -82,6 +88,7 @@ def test_compiled_code_follows_the_backend_block():
 
 
 def test_export_saves_and_loads_with_dynamic_sizes(subject):
+    skip_if_pooling_is_static(subject)
     model, file = subject.model(), io.BytesIO()
     example = (subject.tensors(**TRACED),)
     program = torch.export.export(model, example, dynamic_shapes=dynamic_shapes(subject))

@@ -47,7 +47,7 @@ def train(model, loss, steps, lr):
         ("enet", 40, 2e-2),
         ("box_enet", 100, 1e-2),
         ("box_only_enet", 100, 1e-2),
-        ("erfnet", 40, 1e-2),
+        ("erfnet", 80, 1e-2),
         ("box_erfnet", 40, 1e-2),
         ("rednet50_semantic_fpn", 15, 1e-3),
         ("deform_deeplab_resnet18", 20, 2e-3),

@@ -96,7 +96,9 @@ class Learner(Scorer):
         # Seeding each epoch afresh lets a resumed run repeat an unbroken one exactly.
         torch.manual_seed(hash((self.seed, self.current_epoch, self.global_rank)))
         sampler, batch_size = self._batching()
-        return self.loader(self.data, batch_size, sampler=sampler, drop_last=True)
+        # Lightning starts the loader once more in an unbroken run, and each start draws a number.
+        starts = torch.Generator().manual_seed(torch.initial_seed())
+        return self.loader(self.data, batch_size, sampler=sampler, drop_last=True, generator=starts)
 
     def configure_optimizers(self) -> Any:
         optimizer = make_optimizer(self, self.recipe, self.trainer.world_size)
