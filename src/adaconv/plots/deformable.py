@@ -44,12 +44,9 @@ def draw_sampling_points(trace: Trace, figure: FigureBase) -> None:
         axes.autoscale(False)
         unit, *_, samples = trace_samples(trace, point)
         rigid = trace_samples(trace, point, deformed=False)[-1]
-        for positions, colour, area in (
-            (rigid, "cyan", 8),
-            (samples, "red", 6),
-            (unit, "lime", 50),
-        ):
-            axes.scatter(positions[:, 1], positions[:, 0], area, colour, linewidths=0)
+        axes.scatter(rigid[:, 1], rigid[:, 0], 12, "deepskyblue", linewidths=0)
+        axes.scatter(samples[:, 1], samples[:, 0], 9, "red", linewidths=0)
+        axes.scatter(unit[:, 1], unit[:, 0], 50, "lime", edgecolors="black")
 
 
 def draw_roi_bins(trace: Trace, figure: FigureBase) -> None:

@@ -52,16 +52,15 @@ def plot_model(
 
 
 def draw_boxes(trace: Trace, figure: FigureBase) -> None:
-    figure.suptitle("Learned boxes, in cells from the output; darker ones weigh more")
+    figure.suptitle("Each layer's weightiest boxes, in cells; darker ones weigh more")
     calls = _spread(trace.of(nn.BoxConv2d), 8)
     grid = figure.add_gridspec(-(-len(calls) // 4), min(len(calls), 4))
     for index, call in enumerate(calls):
         axes = figure.add_subplot(grid[index])
         boxes, importance = call.layer.boxes().flatten(0, 1), box_importance(trace, call)
-        span = (importance.max() - importance.min()).clamp(min=1e-12)
-        shades = (1 - (importance.max() - importance) / span).tolist()
-        for shade, (top, bottom, left, right) in sorted(zip(shades, boxes.tolist(), strict=True)):
-            colour = colormaps["Blues"](0.15 + 0.85 * shade**2)
+        chosen = importance.argsort()[-24:]
+        for rank, (top, bottom, left, right) in enumerate(boxes[chosen].tolist(), start=1):
+            colour = colormaps["Blues"](0.15 + 0.85 * (rank / len(chosen)) ** 2)
             sides = right - left + 1, bottom - top + 1
             axes.add_patch(Rectangle((left - 0.5, top - 0.5), *sides, fill=False, edgecolor=colour))
         axes.plot(0, 0, "r+")

@@ -63,14 +63,13 @@ def predict(
     _new_file(index).write_text("[]\n")
     device = choose_device(device)
     model, task = model.to(device, memory_format=torch.channels_last), TASKS[card.task](card)  # type: ignore[call-overload]
-    describe: Any = {"classification": _label, "segmentation": _mask, "detection": _boxes}[
-        card.task
-    ]
     rows = []
     for name, sample in zip(paths, samples, strict=True):
         image = read_input(sample)
         result = task.predict(model, card.preprocessing(image).to(device), image.shape[1:])
-        row, figure = describe(result, image, card, threshold, out / "masks" / f"{name}.png")
+        row, figure = _DESCRIBE[card.task](
+            result, image, card, threshold, out / "masks" / f"{name}.png"
+        )
         figure.savefig(_new_file(out / "overlays" / f"{name}.jpg"))
         rows.append({"image": str(sample.image), **row})
     with replacing(index) as path:
@@ -182,6 +181,9 @@ def _boxes(
         if score >= threshold
     ]
     return {"objects": objects}, overlays.overlay_boxes(image, objects, card.classes)
+
+
+_DESCRIBE: dict[str, Any] = {"classification": _label, "segmentation": _mask, "detection": _boxes}
 
 
 def _new_file(path: Path) -> Path:
