@@ -148,7 +148,7 @@ import timm
 print(timm.is_model("rednet50"))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stdout.endswith("pip install 'adaconv[models]'\nTrue\n"), result.stderr
+    assert result.stdout.endswith("pip install '.[models]'\nTrue\n"), result.stderr
 
 
 def test_box_block():

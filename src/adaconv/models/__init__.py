@@ -7,7 +7,7 @@ except ModuleNotFoundError as error:
     if (error.name or "").partition(".")[0] not in ("safetensors", "timm", "torchvision"):
         raise
     raise ModuleNotFoundError(
-        f"adaconv's models need {error.name}: pip install 'adaconv[models]'", name=error.name
+        f"adaconv's models need {error.name}: in a clone, pip install '.[models]'", name=error.name
     ) from error
 
 __all__ = [

@@ -86,7 +86,7 @@ def _parse(text: dict[str, str], path: Path) -> dict[str, Any]:
     if header and header.get("format_version") != FORMAT_VERSION:
         raise ValueError(
             f"{path} has format version {header.get('format_version')!r}, and this adaconv reads "
-            f"version {FORMAT_VERSION}: pip install --upgrade adaconv"
+            f"version {FORMAT_VERSION}: install a newer adaconv"
         )
     return header
 
