@@ -59,7 +59,9 @@ def _planar(
         yield slice(None), written, read
         return
     batch, dtype = read[0].shape[0], read[0].dtype
-    image_size = sum(prod(tensors[index].shape[1:]) for index in staged)
+    # Padding keeps the maps, which a transposition reads side by side, in different cache sets.
+    planes = {index: odd_lines(prod(tensors[index].shape[2:])) for index in staged}
+    image_size = sum(tensors[index].shape[1] * planes[index] for index in staged)
     run = even_size(batch, _STAGED_BYTES // (image_size * dtype.itemsize))
     memory = _staging.take(run * image_size, dtype).view(dtype)
     for first in range(0, batch, run):
@@ -67,10 +69,10 @@ def _planar(
         theirs = [each if each is None or run == batch else each[images] for each in tensors]
         ours = list(theirs)
         for index in staged:
-            _, channels, height, width = shape = theirs[index].shape
-            strides = channels * height * width, height * width, width, 1
+            count, channels, _, width = shape = theirs[index].shape
+            strides = channels * planes[index], planes[index], width, 1
             ours[index] = memory.as_strided(shape, strides, start)
-            start += prod(shape)
+            start += count * strides[0]
             if index >= len(written):
                 relayout(ours[index], theirs[index])
         yield images, ours[: len(written)], ours[len(written) :]

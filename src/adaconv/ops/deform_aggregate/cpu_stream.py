@@ -4,7 +4,7 @@ Without a border of zeros, a sample near the edge reads the nearest 2x2 pixels i
 gives the wrong ones no weight. That is exact unless one is infinite or NaN, which is reported.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from torch import Tensor
 
 from adaconv.ops.sampling.cpu_table import Window, split_shift, tap_place
 from adaconv.runtime.cpu.jit import inline
-from adaconv.runtime.cpu.kernel import Grid, View, kernel
-from adaconv.runtime.cpu.planning import ceil_div, even_size, odd_lines, widest_divisor
+from adaconv.runtime.cpu.kernel import Grid, Kernel, View, kernel
+from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, widest_divisor
 from adaconv.runtime.cpu.pointers import Pointer, as_indices, prefetch
 from adaconv.runtime.cpu.shuffles import deinterleave, stack, sum_rows, total, two_rows
 from adaconv.runtime.cpu.tiles import Tile, TileType, load, store, to_indices, where, zeros
@@ -135,25 +135,39 @@ def _stream(dtype: Any, lanes: int) -> Callable[..., None]:
     return task
 
 
+@cached_plan
+def _plan(
+    dtype: torch.dtype,
+    input_shape: Sequence[int],
+    mask_shape: Sequence[int],
+    taps: int,
+    threads: int,
+) -> tuple[Kernel, Grid, tuple[int, ...]] | None:
+    images, height, width, channels = input_shape
+    _, out_h, out_w, samples = mask_shape
+    # Positions are floats, and places within an image int32.
+    if samples < _LANES or max(height, width) >= 2**22 or height * width * channels >= 2**31:
+        return None
+    groups, rows, run = samples // taps, images * out_h, even_size(out_w, _RUN // samples)
+    task_rows, length = even_size(rows, rows // (2 * threads)), odd_lines(run * samples)
+    grid = Grid(ceil_div(rows, task_rows), _ROWS * length, 8 * rows * out_w * channels * taps)
+    return (
+        _stream(dtype, widest_divisor(channels // groups)),
+        grid,
+        (groups, task_rows, run, length),
+    )
+
+
 def stream(
     output: Tensor, input: Tensor, offset: Tensor, mask: Tensor, scale: float, window: Window
 ) -> bool:
     """Try to fill `output`, and say whether that worked."""
-    images, height, width, channels = input.shape
-    _, out_h, out_w, samples = mask.shape
-    # Positions are floats, and places within an image int32.
-    fits = max(height, width) < 2**22 and height * width * channels < 2**31
-    if samples < _LANES or not fits:
+    taps = window.kernel_h * window.kernel_w
+    plan = _plan(input.dtype, input.shape, mask.shape, taps, torch.get_num_threads())
+    if plan is None:
         return False
-    groups = samples // (window.kernel_h * window.kernel_w)
-    run = even_size(out_w, _RUN // samples)
-    length = odd_lines(run * samples)
-    task_rows = even_size(images * out_h, images * out_h // (2 * torch.get_num_threads()))
-    grid = Grid(
-        ceil_div(images * out_h, task_rows), _ROWS * length, 8 * output.numel() * samples // groups
-    )
+    compiled, grid, sizes = plan
     checks = input.new_empty(grid.tasks)
     tensors = checks, output, input.contiguous(), offset.contiguous(), mask.contiguous()
-    compiled = _stream(input.dtype, widest_divisor(channels // groups))
-    compiled(grid, *tensors, scale, window, groups, task_rows, run, length)
+    compiled(grid, *tensors, scale, window, *sizes)
     return not any(checks.tolist())
