@@ -21,8 +21,9 @@ class Plan(NamedTuple):
     normalize: int
     exact: int
     filters: int
-    # Output channels a task computes.
+    # Output channels a task computes, and how many of them it moves to or from memory at once.
     share: int
+    batch: int
     # Scratch memory: the row pitch and size of a plane, and the size of a transposed strip.
     pitch: int
     plane: int
@@ -78,7 +79,7 @@ def filter_maps(dtype: Any) -> Callable[..., None]:
         turned = scratch + plan.plane
         summed = Lines(turned + strips * plan.strip, LANES, width)
         results = summed.data + plan.strip
-        partial = results + plan.plane
+        partial = results + plan.batch * plan.plane
         clear(scratch, plan.plane + strips * plan.strip)
         direct = (
             output.strides[3] == 1 and width % LANES == 0 and plan.stride_h * plan.stride_w == 1
@@ -86,7 +87,8 @@ def filter_maps(dtype: Any) -> Callable[..., None]:
 
         for box in range(first, end):
             rows, columns = _windows(boxes, box, input, plan, False)
-            result = Lines(results, plan.pitch, height)
+            slot = (box - first) % plan.batch
+            result = Lines(results + slot * plan.plane, plan.pitch, height)
             if direct:
                 result = Lines(at(output, (image, box, 0, 0)), output.strides[2], height)
             for strip in range(strips):
@@ -104,15 +106,10 @@ def filter_maps(dtype: Any) -> Callable[..., None]:
                     size,
                 )
             _slide_down(result, across, width, rows, partial, False)
-            if not direct:
-                strides = 0, plan.pitch * plan.stride_h, plan.stride_w
-                write(
-                    output,
-                    (image, box, 0, 0),
-                    (1, output.shape[2], output.shape[3]),
-                    results,
-                    strides,
-                )
+            if not direct and (slot == plan.batch - 1 or box == end - 1):
+                strides = plan.plane, plan.pitch * plan.stride_h, plan.stride_w
+                size = slot + 1, output.shape[2], output.shape[3]
+                write(output, (image, box - slot, 0, 0), size, results, strides)
 
     return task
 
@@ -138,24 +135,27 @@ def filter_gradients(dtype: Any) -> Callable[..., None]:
         down = Lines(scratch + 2 * plan.plane, plan.pitch, height)
         back = Lines(scratch + 3 * plan.plane, plan.pitch, height)
         upstream = scratch + 4 * plan.plane
-        grad_strip = Lines(upstream + plan.plane, LANES, width)
+        grad_strip = Lines(upstream + plan.batch * plan.plane, LANES, width)
         down_strip = Lines(grad_strip.data + plan.strip, LANES, width)
         back_strip = Lines(down_strip.data + plan.strip, LANES, width)
         partial = back_strip.data + plan.strip
-        clear(scratch, 5 * plan.plane + 3 * plan.strip)
+        clear(scratch, (4 + plan.batch) * plan.plane + 3 * plan.strip)
         flat, turned, whole = (0, plan.pitch, 1), (0, 1, LANES), (1, height, width)
+        direct = plan.batch * plan.stride_h * plan.stride_w == 1
         wants_input, wants_boxes = grad_input.shape[0] > 0, grad_boxes.shape[0] > 0
 
         for box in range(first, end):
             channel, filter_ = divmod(box, plan.filters)
             rows, columns = _windows(boxes, box, input, plan, False)
             rows_back, columns_back = _windows(boxes, box, input, plan, True)
-            grad, grad_strides = at(grad_output, (image, box, 0, 0)), grad_output.strides[1:]
-            if plan.stride_h * plan.stride_w > 1:  # Spread out between zeros.
-                strides = 0, plan.pitch * plan.stride_h, plan.stride_w
-                size = 1, grad_output.shape[2], grad_output.shape[3]
-                copy(upstream, strides, grad, grad_strides, size)
-                grad, grad_strides = upstream, flat
+            slot = (box - first) % plan.batch
+            grad, grad_strides = upstream + slot * plan.plane, flat
+            if direct:
+                grad, grad_strides = at(grad_output, (image, box, 0, 0)), grad_output.strides[1:]
+            elif slot == 0:
+                strides = plan.plane, plan.pitch * plan.stride_h, plan.stride_w
+                size = min(plan.batch, end - box), grad_output.shape[2], grad_output.shape[3]
+                read(upstream, strides, grad_output, (image, box, 0, 0), size)
             if wants_boxes:
                 if filter_ == 0:
                     read(pixels.data, flat, input, (image, channel, 0, 0), whole)
