@@ -81,6 +81,18 @@ def test_boxes_are_clipped_and_those_of_no_area_dropped(tmp_path):
     assert (target["boxes"].tolist(), target["labels"].tolist()) == ([[0, 3.5, 44, 9]], [0])
 
 
+def test_names_match_however_their_case_and_accents_were_saved(tmp_path):
+    lists = datasets.voc(tmp_path) / "ImageSets/Main"
+    (lists / "val.txt").rename(lists / "Val.TXT")
+    write("green\nred\ncaf\u00e9\n", tmp_path / "Classes.TXT")
+    write(voc_xml([("cafe\u0301", (1, 1, 5, 5))]), tmp_path / "Annotations/val0.xml")
+    assert [target["labels"].item() for _, target in load(tmp_path, "detection", "val")[1]] == [
+        2,
+        1,
+        0,
+    ]
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:200])
 
@@ -121,6 +133,8 @@ TASKS = {"class_folders": "classification", "mask_folders": "segmentation"}
         ("voc", "Annotations/val0.xml", replace(">44<", ">88<"), "val0.xml is for 88x32"),
         ("voc", "Annotations/val0.xml", replace("green", "Green"), "val0.xml: class 'Green'"),
         ("coco", "val2017/val0.png", remove, "val0.png is missing"),
+        ("coco", COCO_FILE, replace('"red"', "null"), "val2017.json: .*None"),
+        ("coco", COCO_FILE, replace("24, 20", "NaN, 20"), "val2017.json: box .*nan"),
         ("coco", COCO_FILE, truncate, "val2017.json: "),
         ("coco", COCO_FILE, replace('y_id": 3', 'y_id": 4'), "json: .*unknown category_id 4"),
     ],

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from adaconv.data.files import DataError, read_lines
+from adaconv.data.files import DataError, find_named, read_lines
 
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
 SPLIT_NAMES = ("train", *VALIDATION_NAMES)
@@ -64,8 +64,8 @@ class Catalog:
 
 def read_classes(root: Path) -> list[str] | None:
     """The names in `classes.txt`, if there is one."""
-    path = root / "classes.txt"
-    if not path.exists():
+    path = find_named(root, "classes.txt")
+    if path is None:
         return None
     names = read_lines(path)
     if not names:

@@ -1,6 +1,7 @@
 """Finding and decoding files. Every error names the file."""
 
 import json
+import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,10 @@ from torch import Tensor
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
 IMAGE_SUFFIXES = (*IMG_EXTENSIONS, ".avif", ".gif", ".jfif")
+_DECODER_ERRORS = (
+    *(AttributeError, TypeError, ValueError),  # A value of the wrong kind.
+    *(OSError, SyntaxError, Image.DecompressionBombError),
+)
 
 
 class DataError(ValueError):
@@ -28,8 +33,18 @@ def reading(path: Path) -> Iterator[None]:
         raise DataError(f"{path} is missing") from error
     except KeyError as error:
         raise DataError(f"{path}: found no {error}") from error
-    except (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError) as error:
+    except _DECODER_ERRORS as error:
         raise DataError(f"{path}: {error}") from error
+
+
+def tidy(name: str) -> str:
+    """One spelling for a name: macOS stores accents apart from their letters."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def find_named(folder: Path, name: str) -> Path | None:
+    """The entry with this lower-case name, in whatever case it was saved."""
+    return next((path for path in visible(folder) if path.name.lower() == name), None)
 
 
 def visible(folder: Path) -> list[Path]:
@@ -54,7 +69,7 @@ class Partners:
         self.folder = folder
         self.paths: dict[str, Path] = {}
         for path in find_files(folder, suffixes):
-            stem = path.relative_to(folder).with_suffix("").as_posix()
+            stem = tidy(path.relative_to(folder).with_suffix("").as_posix())
             if self.paths.setdefault(stem, path) != path:
                 raise DataError(f"{path} and {self.paths[stem]} differ only in their suffix")
 
@@ -69,7 +84,7 @@ def read_lines(path: Path) -> list[str]:
     with reading(path):
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content))
-    return [line.strip() for line in text.splitlines() if line.strip()]
+    return [tidy(line) for line in text.splitlines() if line.strip()]
 
 
 def read_image(path: Path) -> Tensor:

@@ -37,7 +37,7 @@ def trace_samples(trace: Trace, point: tuple[float, float], deformed: bool = Tru
 
 def draw_sampling_points(trace: Trace, figure: FigureBase) -> None:
     layers = len(trace.of(*CONVOLUTIONS)[-3:])
-    figure.suptitle(f"Samples (red) of a unit (green) through {layers} layers; rigid grid in blue")
+    figure.suptitle(f"A unit's samples through {layers} layers (red), and if rigid (blue)")
     panels = figure.subplots(1, len(trace.points), squeeze=False)[0]
     for axes, point in zip(panels, trace.points, strict=True):
         trace.show(axes)

@@ -52,7 +52,7 @@ def plot_model(
 
 
 def draw_boxes(trace: Trace, figure: FigureBase) -> None:
-    figure.suptitle("Each layer's weightiest boxes, in cells; darker ones weigh more")
+    figure.suptitle("Learned boxes, in cells; darker is more important")
     calls = _spread(trace.of(nn.BoxConv2d), 8)
     grid = figure.add_gridspec(-(-len(calls) // 4), min(len(calls), 4))
     for index, call in enumerate(calls):
@@ -82,7 +82,7 @@ def box_importance(trace: Trace, call: Call) -> Tensor:
 
 
 def draw_involution_kernels(trace: Trace, figure: FigureBase) -> None:
-    figure.suptitle("Involution kernels: each group's sum over taps, and the kernels themselves")
+    figure.suptitle("Involution kernels, and each group's sum over taps")
     calls = trace.of(nn.Involution2d)
     calls = _spread([call for call in calls if min(call.input.shape[2:]) >= 8] or calls[:1], 3)
     groups = min(max(call.layer.groups for call in calls), 4)
@@ -101,7 +101,7 @@ def draw_involution_kernels(trace: Trace, figure: FigureBase) -> None:
         mosaic = (
             F.pad(tiles, (0, 1, 0, 1), value=torch.nan).transpose(1, 2).flatten(2).flatten(0, 1)
         )
-        title = "group 0, place by place"
+        title = "group 0's kernels"
         trace.show(row[-1], mosaic, title, cmap="coolwarm", vmin=-limit, vmax=limit)
 
 

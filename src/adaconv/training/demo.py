@@ -78,7 +78,7 @@ def run_demo(data: Path | None, out: Path, epochs: int | None = None) -> list[Re
 
     The accuracy is the last epoch's, on held-out images. Times are of a forward and backward pass.
     """
-    figure = Figure(figsize=(12, 6), dpi=75, layout="constrained")
+    figure = Figure(figsize=(12, 5), dpi=75, layout="constrained")
     if out.suffix[1:].lower() not in figure.canvas.get_supported_filetypes():
         raise ValueError(f"the picture's name must end in a suffix such as .png; got {out}")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from adaconv.data.catalog import Sample
 from adaconv.data.dataset import read_input
-from adaconv.data.files import DataError, Partners, find_files, read_lines
+from adaconv.data.files import DataError, Partners, find_files, read_lines, tidy
 from adaconv.plots import overlays, plot_model
 from adaconv.plots.trace import POINTS, Point
 from adaconv.training.card import Card, load
@@ -134,7 +134,7 @@ def _samples(images: list[Path], card: Card, given: dict[str, Path | None]) -> l
         if place not in folders:
             folders[place] = Partners(place)
         # A given folder may repeat any number of the image's parent folders.
-        parts = image.absolute().with_suffix("").parts
+        parts = Path(tidy(str(image.absolute()))).with_suffix("").parts
         stems = ("/".join(parts[start:]) for start in range(len(parts)))
         return folders[place].find(next(filter(folders[place].paths.get, stems), image.stem), image)
 

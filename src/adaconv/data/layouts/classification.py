@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from adaconv.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Sample
-from adaconv.data.files import DataError, find_files, visible
+from adaconv.data.files import DataError, find_files, tidy, visible
 
 
 def class_folders(root: Path) -> Catalog:
@@ -20,7 +20,7 @@ def class_folders(root: Path) -> Catalog:
     }
     splits = {
         name: [
-            Sample(image, label=class_folder.name)
+            Sample(image, label=tidy(class_folder.name))
             for class_folder in visible(folder)
             for image in find_files(class_folder)
         ]

@@ -6,16 +6,19 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from adaconv.data.catalog import SPLIT_NAMES, UNSPLIT, Box, Catalog, Sample, read_classes
-from adaconv.data.files import DataError, Partners, read_lines, reading, visible
+from adaconv.data.files import DataError, Partners, find_named, read_lines, reading, tidy, visible
 
 
 def voc(root: Path) -> Catalog:
     """`JPEGImages/`, `Annotations/*.xml` and, optionally, `ImageSets/Main/{train,val}.txt`."""
     images, annotations = Partners(root / "JPEGImages"), Partners(root / "Annotations", (".xml",))
+    lists = {name: find_named(root / "ImageSets/Main", f"{name}.txt") for name in SPLIT_NAMES}
+    if lists["val"]:  # A benchmark's test split is often listed without its labels.
+        del lists["test"]
     listed = {
         name: {stem: images.find(stem, ids) for stem in read_lines(ids)}
-        for name in _needed([n for n in SPLIT_NAMES if (root / f"ImageSets/Main/{n}.txt").exists()])
-        for ids in [root / f"ImageSets/Main/{name}.txt"]
+        for name, ids in lists.items()
+        if ids
     }
     splits = {
         name: [_voc_sample(image, annotations.find(stem, image)) for stem, image in paths.items()]
@@ -24,11 +27,6 @@ def voc(root: Path) -> Catalog:
     named = splits.get("train") or [sample for samples in splits.values() for sample in samples]
     names = {box.name for sample in named for box in sample.boxes or ()}
     return Catalog(root, read_classes(root) or sorted(names), splits)
-
-
-def _needed(names: list[str]) -> list[str]:
-    """Beside a validation split, a benchmark's test split is often listed without its labels."""
-    return [name for name in names if name != "test" or "val" not in names]
 
 
 def _voc_sample(image: Path, annotation: Path) -> Sample:
@@ -47,7 +45,7 @@ def _voc_sample(image: Path, annotation: Path) -> Sample:
 
 
 def _text(node: ElementTree.Element, tag: str) -> str:
-    if text := node.findtext(tag, "").strip():
+    if text := tidy(node.findtext(tag, "")):
         return text
     raise KeyError(tag)
 
@@ -86,7 +84,7 @@ def _coco_samples(root: Path, path: Path, split: str) -> tuple[list[str], list[S
     content = json.loads(path.read_bytes())
     # Ids are compared as text, since tools differ on whether they quote them.
     categories = sorted(content["categories"], key=lambda category: int(category["id"]))
-    names = {str(category["id"]): category["name"].strip() for category in categories}
+    names = {str(category["id"]): tidy(category["name"]) for category in categories}
     images = {str(image["id"]): image for image in content["images"]}
     if len(images) < len(content["images"]):
         raise ValueError("two images have the same id")

@@ -6,7 +6,7 @@ from pathlib import Path
 from torchvision.datasets import Cityscapes
 
 from adaconv.data.catalog import SPLIT_NAMES, UNSPLIT, Catalog, Sample, read_classes
-from adaconv.data.files import DataError, Partners, read_lines
+from adaconv.data.files import DataError, Partners, find_named, read_lines
 
 NYU_CLASSES = {
     40: "wall floor cabinet bed chair sofa table door window bookshelf picture counter blinds desk "
@@ -64,7 +64,7 @@ def nyudv2(root: Path, geometry: Sequence[str], class_count: int | None) -> Cata
     splits = {
         name: [_sample(images.find(stem, ids), stem, masks, maps) for stem in read_lines(ids)]
         for name in SPLIT_NAMES
-        if (ids := root / f"{name}.txt").exists()
+        if (ids := find_named(root, f"{name}.txt"))
     }
     classes = NYU_CLASSES[count].split()
     values = {0: None, **dict(enumerate(classes, start=1))}
