@@ -117,3 +117,10 @@ def test_an_inverted_roi_is_empty_unless_the_sample_count_is_fixed(ramp):
     assert not deform_roi_pool(ramp, rois, None, 1).any()
     pooled = deform_roi_pool(ramp, rois, None, 1, sampling_ratio=2)
     assert_close(pooled.flatten(), ramp.new_tensor([353.5, 353.5]))
+
+
+@pytest.mark.parametrize("scale", [torch.inf, torch.nan, 1e38, -1e38])
+def test_a_wild_scale_stays_in_bounds(scale):
+    rois = torch.tensor([[0.0, 0, 0, 9, 9]])
+    output = deform_roi_pool(torch.ones(1, 4, 40, 300), rois, None, 2, scale)
+    assert not output.nan_to_num(0).any()

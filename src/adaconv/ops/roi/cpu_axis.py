@@ -43,7 +43,7 @@ def entry(axis: Axis, index: int, bin_: int) -> tuple[int, float, float]:
 
 def axis_size(size: int, samples: int) -> int:
     """Scratch elements for one axis of a map `size` long."""
-    return ENTRY * (2 * samples if samples else 2 * size + 9)
+    return ENTRY * 2 * (samples or 2 * size + 6)
 
 
 def axis_geometry(real: Any) -> tuple[Any, Any]:
