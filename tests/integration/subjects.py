@@ -105,6 +105,7 @@ FUNCTIONS = [
 ]
 LAYERS = [
     _layer(partial(nn.Involution2d, 8, 3, 2, group_channels=4)),
+    _layer(partial(nn.Involution2d, 8, 3, group_channels=8), name="Involution2d-wide"),
     _layer(partial(nn.BoxConv2d, 8, 2, 8, 8, 0.5, 2, 2)),
     _layer(partial(nn.BoxResidualBlock, 8, 8, 8)),
     _layer(partial(nn.ShapeConv2d, 8, 6, 3, 2, 1)),

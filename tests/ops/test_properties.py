@@ -63,6 +63,7 @@ def check_random_calls(backend, dtype, build, arguments, examples=30):
         (float32, 11, 3),
         (float32, 1, 40),
         (float64, 3, 4),
+        (float64, 3, 8),
         (bfloat16, 3, 4),
         (float16, 7, 16),
     ],
@@ -159,6 +160,7 @@ def test_psroi_pool(backend, dtype):
 LARGE = [
     (calls.involution, {"size": (70, 301), "groups": 2, "width": 16, "kernel": (3, 7)}),
     (calls.involution, {"size": (45, 47), "groups": 9, "width": 16, "kernel": (7, 7), "stride": 2}),
+    (calls.involution, {"size": (150, 531), "groups": 2, "width": 3, "stride": (1, 2)}),
     (calls.involution, {"batch": 70, "size": (3, 2), "groups": 83}),
     (calls.box, {"size": (131, 301), "channels": 19, "filters": 3}),
     (calls.box, {"batch": 70, "size": (3, 2), "channels": 83, "stride": 2}),

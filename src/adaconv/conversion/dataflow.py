@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from adaconv.conversion import surgery
-from adaconv.nn.base import Layer
+from adaconv.nn.base import Layer, has_hooks
 
 _MAX_PATHS = 16
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
@@ -21,7 +21,7 @@ def exclusive_pairs(scratch: nn.Module) -> list[tuple[str, str]]:
     Tracing runs the model's code, so `scratch` must be a copy that may be spoiled.
     """
     names = {module: name for name, module in scratch.named_modules()}
-    hooked = {module for module in names if surgery.has_hooks(module)}
+    hooked = {module for module in names if has_hooks(module)}
     for module in names:
         surgery.drop_hooks(module)
     flow = _Flow(hooked)

@@ -1,10 +1,13 @@
 """Layers that only fused models hold."""
 
+import torch
 from torch import Tensor, nn
 
 from adaconv.nn import BoxConv2d
 from adaconv.nn.base import FullPrecisionLayer
 from adaconv.ops.box.function import box_conv2d
+from adaconv.runtime.eager import is_plain_eager
+from adaconv.runtime.tensors import is_channels_last
 
 
 class FrozenBoxConv2d(FullPrecisionLayer):
@@ -37,5 +40,8 @@ class ScaleShift(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         # On a CPU a new tensor costs more than a second pass; on a GPU it costs less.
         if input.is_cpu and input.dtype == self.scale.dtype:
+            # PyTorch vectorises `addcmul` only along channels, and `out` has no derivative.
+            if is_plain_eager([input]) and is_channels_last(input) and not input.requires_grad:
+                return torch.addcmul(self.shift, input, self.scale, out=input)
             return input.mul_(self.scale).add_(self.shift)
         return self.shift.addcmul(input, self.scale).to(input.dtype)

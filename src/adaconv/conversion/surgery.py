@@ -44,11 +44,6 @@ def conv_arguments(conv: nn.Conv2d) -> dict[str, Any]:
     return arguments | {"bias": conv.bias is not None}
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether anything watches or alters `module`'s inputs or outputs."""
-    return bool(module._forward_pre_hooks or module._forward_hooks)
-
-
 def drop_hooks(module: nn.Module) -> None:
     """Stop anything from watching `module`'s calls."""
     for name in _CALL_HOOKS:

@@ -38,6 +38,13 @@ class FullPrecisionLayer(Layer):
         return super()._apply(keep_precision, recurse)
 
 
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything watches or alters `module`'s inputs, outputs or their gradients."""
+    # PyTorch has no public way to ask.
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
+
+
 def factory(device: Device, dtype: torch.dtype | None) -> dict[str, Any]:
     """The keyword arguments that place a new parameter."""
     return {"device": device, "dtype": dtype}

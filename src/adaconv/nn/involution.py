@@ -6,7 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from adaconv.nn.base import Device, Layer, check_channels, check_divides, factory
+from adaconv.nn.base import Device, Layer, check_channels, check_divides, factory, has_hooks
+from adaconv.ops.generated_involution.function import can_generate, generated_involution2d
 from adaconv.ops.involution.function import involution2d
 from adaconv.runtime import checks
 from adaconv.runtime.checks import Size
@@ -73,13 +74,36 @@ class Involution2d(Layer):
 
     def generate_kernel(self, input: Tensor) -> Tensor:
         """Return the `(N, groups, Kh, Kw, Ho, Wo)` kernels for `input`."""
+        return self.conv2(self._features(input)).unflatten(1, (self.groups, *self.kernel_size))
+
+    def _features(self, input: Tensor) -> Tensor:
         check_channels(input, self.channels)
         if self.stride != (1, 1):
             input = nn.functional.avg_pool2d(
                 input, self.stride, ceil_mode=True, count_include_pad=False
             )
-        return self.conv2(self.conv1(input)).unflatten(1, (self.groups, *self.kernel_size))
+        return self.conv1(input)
+
+    def _plain_span(self) -> nn.Conv2d | None:
+        """The generator's last convolution, unless someone has changed or is watching it."""
+        stage = self.conv2
+        if not _is_plain(stage, nn.Sequential) or len(stage) != 1:
+            return None
+        (span,) = stage
+        if not (isinstance(span, nn.Conv2d) and _is_plain(span, nn.Conv2d)):
+            return None
+        geometry = span.kernel_size, span.stride, span.padding, span.groups
+        generator = vars(self).get("generate_kernel", type(self).generate_kernel)
+        pointwise = geometry == ((1, 1), (1, 1), (0, 0), 1)
+        return span if pointwise and generator is Involution2d.generate_kernel else None
 
     def forward(self, input: Tensor) -> Tensor:
-        kernel = self.generate_kernel(input)
-        return involution2d(input, kernel, self.stride, self.padding, self.dilation)
+        window = self.stride, self.padding, self.dilation
+        if isinstance(input, Tensor) and can_generate(input) and (span := self._plain_span()):
+            generator = self._features(input), span.weight, span.bias
+            return generated_involution2d(input, *generator, self.kernel_size, *window)
+        return involution2d(input, self.generate_kernel(input), *window)
+
+
+def _is_plain(module: nn.Module, kind: type) -> bool:
+    return type(module) is kind and "forward" not in vars(module) and not has_hooks(module)

@@ -29,6 +29,8 @@ def integer(name: str, value: int, minimum: int = 1, maximum: int = MAX_STEP) ->
 
 def pair(name: str, value: Size, minimum: int = 1) -> Pair:
     """Return an int or an `(h, w)` pair as a pair."""
+    if type(value) is int and minimum <= value <= MAX_STEP:
+        return value, value
     if not isinstance(value, (tuple, list)):
         both = integer(name, value, minimum)  # type: ignore[arg-type]
         return both, both

@@ -12,11 +12,11 @@ import torch
 from adaconv._imports import when_imported
 
 
-def register_flops(name: str, multiply_adds: Callable[..., int]) -> None:
+def register_flops(name: str, multiply_adds: Callable[..., float]) -> None:
     """Count as PyTorch does for `conv2d`: two a multiply-add, and one pass a gradient."""
 
     def forward(*call: Any, out_shape: Sequence[int]) -> int:
-        return 2 * prod(out_shape) * multiply_adds(*call[:-1])
+        return round(2 * prod(out_shape) * multiply_adds(*call[:-1]))
 
     def backward(grad_shape: Sequence[int], wanted: Sequence[bool], *call: Any, **_: Any) -> int:
         return min(sum(wanted), 2) * forward(*call, out_shape=grad_shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 
 from adaconv.runtime import backend
 from adaconv.runtime.cpu.memory import with_huge_pages
+from adaconv.runtime.cpu.replay import Replays
+from adaconv.runtime.eager import is_plain_eager
 from adaconv.runtime.flops import register_flops
 from adaconv.runtime.tensors import cast, compute_dtype
 
@@ -42,7 +44,8 @@ class Operator:
             forward-mode derivatives, `torch.func`, and ONNX.
         allocate: returns the empty output, in `input`'s dtype.
         multiply_adds: the work per output element, from the arguments with shapes for tensors.
-        validate: checks that need real tensors, not traced ones.
+        validate: checks of sizes that need real tensors, not traced ones.
+        validate_values: checks that read the tensors.
         onnx: replaces the reference in ONNX graphs.
     """
 
@@ -55,15 +58,17 @@ class Operator:
         options: Sequence[str],
         reference: Callable[..., Tensor],
         allocate: Callable[..., Tensor],
-        multiply_adds: Callable[..., int],
+        multiply_adds: Callable[..., float],
         validate: Callable[..., None],
+        validate_values: Callable[..., None] | None = None,
         onnx: Callable[..., Tensor] | None = None,
     ) -> None:
         self.package = package
         self.tensor_count = len(tensors)
         self.reference = reference
         self.allocate = allocate
-        self.validate = validate
+        self.validate, self.validate_values = validate, validate_values
+        self.replays = Replays()
         self.onnx = onnx or reference
 
         arguments = ", ".join([*tensors, *options, "str backend"])
@@ -79,7 +84,7 @@ class Operator:
         self.function: Any = type(name, (_Function,), {})
 
         _LIBRARY.impl(name, self._forward, "CompositeExplicitAutograd")
-        _LIBRARY.impl(name, self._differentiate, "Autograd")
+        _LIBRARY.impl(name, partial(self._differentiate, self._below_autograd), "Autograd")
         _LIBRARY.impl(name, self._decompose, "FuncTorchBatchedDecomposition")
         _LIBRARY.impl(f"{name}_backward", self._backward, "CompositeExplicitAutograd")
         torch.library.register_fake(self.forward_op, lambda *a: allocate(*a[:-1]), lib=_LIBRARY)
@@ -87,6 +92,8 @@ class Operator:
         register_flops(name, multiply_adds)
 
     def __call__(self, *arguments: Any) -> Tensor:
+        if _skips_dispatcher(arguments[: self.tensor_count]):
+            return self._differentiate(self._replay, *arguments, backend.request.name)
         if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
             return self._evaluate(self.onnx, arguments)
         return self.forward_op(*arguments, backend.request.name)
@@ -110,32 +117,55 @@ class Operator:
     def _decompose(self, *arguments: Any) -> Tensor:
         return self._evaluate(self.reference, arguments[:-1])
 
-    def _differentiate(self, *arguments: Any) -> Tensor:
+    def _differentiate(self, forward: Callable[..., Tensor], *call: Any) -> Tensor:
         if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            return self._decompose(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return self.function.apply(self, *arguments)
-        return self._below_autograd(arguments)
+            return self._decompose(*call)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*call[: self.tensor_count]):
+            return self.function.apply(self, forward, *call)
+        return forward(*call)
 
-    def _below_autograd(self, arguments: Sequence[Any]) -> Tensor:
+    def _below_autograd(self, *call: Any) -> Tensor:
         with torch._C._AutoDispatchBelowAutograd():
-            return self.forward_op(*arguments)
+            return self.forward_op(*call)
+
+    def _replay(self, *call: Any) -> Tensor:
+        tensors = call[: self.tensor_count]
+        if not tensors[0].is_cpu:
+            return self._forward(*call)
+        key = self.replays.key(tensors, call[self.tensor_count :])
+        if (replay := self.replays.known.get(key)) is None:
+            if key in self.replays.known:
+                return self._forward(*call)
+            return self.replays.record(key, tensors, lambda: self._forward(*call))
+        if self.validate_values:
+            self.validate_values(*call[:-1])
+        return replay(tensors)
 
     def _forward(self, *call: Any) -> Tensor:
         arguments, name = call[:-1], backend.resolve(call[-1], call[0])
         self.validate(*arguments)
+        if self.validate_values:
+            self.validate_values(*arguments)
         output = self.allocate(*arguments)
         if output.numel() == 0:
             return output
         if name == "reference":
             return output.copy_(self._evaluate(self.reference, arguments))
         kernels = _kernels(self.package, name)
-        if name == "triton" or _keeps_dtypes(kernels, arguments):
-            kernels.forward(output, *arguments)
+        if self._takes_as_is(kernels, name, arguments):
+            kernels.forward(with_huge_pages(output), *arguments)
             return output
         result = _in_dtype(output, compute_dtype(output))
         kernels.forward(result, *self._widen(arguments))
         return output if result is output else output.copy_(result)
+
+    def _takes_as_is(self, kernels: ModuleType, name: str, arguments: Sequence[Any]) -> bool:
+        dtype = compute_dtype(arguments[0])
+        for tensor in arguments[: self.tensor_count]:
+            if tensor is not None and tensor.dtype != dtype:
+                keeps_dtypes = getattr(kernels, "keeps_dtypes", None)
+                return name == "triton" or (keeps_dtypes is not None and keeps_dtypes(*arguments))
+        return True
 
     def _allocate_gradients(
         self, grad_output: Tensor, wanted: Sequence[bool], *arguments: Any
@@ -152,9 +182,9 @@ class Operator:
         allocated = self._allocate_gradients(grad_output, wanted, *arguments)
         if grad_output.numel() == 0:
             return tuple(gradient.zero_() for gradient in allocated)
-        gradients = _select(allocated, wanted)
+        gradients = _select([with_huge_pages(each) for each in allocated], wanted)
         kernels = _kernels(self.package, name)
-        if name == "triton" or _keeps_dtypes(kernels, arguments):
+        if self._takes_as_is(kernels, name, arguments):
             kernels.backward(gradients, grad_output, *arguments)
             return allocated
         dtype = compute_dtype(arguments[0])
@@ -170,7 +200,9 @@ class Operator:
         differentiable = torch.is_grad_enabled()
         uses_kernel = call[0].is_meta or backend.resolve(call[-1], call[0]) != "reference"
         if uses_kernel and not differentiable and forward_ad._current_level < 0:
-            return _select(self.backward_op(grad_output, wanted, *call), wanted)
+            direct = _skips_dispatcher((grad_output, *call[: self.tensor_count]))
+            backward = self._backward if direct else self.backward_op
+            return _select(backward(grad_output, wanted, *call), wanted)
         arguments = list(call[:-1])
         chosen = [index for index, want in enumerate(wanted) if want]
         with torch.enable_grad():
@@ -193,18 +225,18 @@ class Operator:
 
 class _Function(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, operator: Operator, *call: Any) -> Tensor:
+    def forward(ctx: Any, operator: Operator, forward: Callable[..., Tensor], *call: Any) -> Tensor:
         ctx.operator = operator
         ctx.options = call[operator.tensor_count :]
         ctx.save_for_backward(*call[: operator.tensor_count])
-        return operator._below_autograd(call)
+        return forward(*call)
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        wanted = ctx.needs_input_grad[1 : 1 + len(tensors)]
+        wanted = ctx.needs_input_grad[2 : 2 + len(tensors)]
         gradients = ctx.operator.gradients(grad_output, wanted, *tensors, *ctx.options)
-        return None, *gradients, *[None] * len(ctx.options)
+        return None, None, *gradients, *[None] * len(ctx.options)
 
 
 @cache
@@ -212,8 +244,9 @@ def _kernels(package: str, backend_name: str) -> ModuleType:
     return import_module(f"{package}.{_KERNEL_MODULES[backend_name]}")
 
 
-def _keeps_dtypes(kernels: ModuleType, arguments: Sequence[Any]) -> bool:
-    return hasattr(kernels, "keeps_dtypes") and kernels.keeps_dtypes(*arguments)
+def _skips_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """The two trips through it take as long as a small call. A profiler needs them to see one."""
+    return is_plain_eager(tensors) and not torch.autograd._profiler_enabled()
 
 
 def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
@@ -222,7 +255,6 @@ def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
 
 def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
     """Somewhere to compute `result` in `dtype`: itself if it can be."""
-    result = with_huge_pages(result)
-    return (
-        result if result.dtype == dtype else with_huge_pages(torch.empty_like(result, dtype=dtype))
+    return with_huge_pages(
+        result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
     )

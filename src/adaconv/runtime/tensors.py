@@ -13,7 +13,7 @@ def compute_dtype(input: Tensor) -> torch.dtype:
 
 def autocast_dtype(input: Tensor) -> torch.dtype:
     """The dtype that `conv2d` would return for `input`."""
-    device = input.device.type
+    device = "cpu" if input.is_cpu else input.device.type  # Which is the slower to ask.
     if device != "meta" and torch.is_autocast_enabled(device) and input.dtype != torch.float64:
         return torch.get_autocast_dtype(device)
     return input.dtype

@@ -17,7 +17,7 @@ from adaconv.bench.case import Case, Formula, Rival, Setting
 def cumsum_and_gather(input: Tensor, boxes: Tensor, stride: int) -> Tensor:
     """Read an integral image along one axis, then along the other.
 
-    It sums in float32, which is faster than our float64 and loses accuracy on large maps.
+    It subtracts sums in float32, so it loses accuracy on large maps, unlike ours.
     """
     top, bottom, left, right = boxes[..., None, None].unbind(2)
     integral = pad(input.to(boxes.dtype).cumsum(2).cumsum(3), (1, 0, 1, 0)).unsqueeze(2)

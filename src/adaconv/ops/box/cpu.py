@@ -15,6 +15,7 @@ from adaconv.ops.box.cpu_window import LANES
 from adaconv.runtime.cpu.kernel import Grid
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
 from adaconv.runtime.cpu.relayout import relayout
+from adaconv.runtime.cpu.replay import temporary
 from adaconv.runtime.tensors import is_channels_last
 
 
@@ -56,7 +57,7 @@ def _prepare(
         backward, input.shape, boxes.shape[1], is_channels_last(output), options, threads
     )
     if is_channels_last(input):
-        input = relayout(input.new_empty(input.shape), input)
+        input = relayout(temporary(input, input.shape), input)
     return grid, input, boxes.contiguous(), plan
 
 
@@ -75,6 +76,8 @@ def backward(
 ) -> None:
     """Fill the gradients of the input and the boxes."""
     grad_input, grad_boxes = gradients
+    if boxes.shape[1] > 1 and input.shape[0] * input.shape[1] < torch.get_num_threads():
+        return _backward_by_box(gradients, grad_output, input, boxes, *options)
     grid, *arguments = _prepare(True, grad_output, input, boxes, *options)
     planar = grad_input
     if grad_input is not None and is_channels_last(grad_input):
@@ -85,3 +88,24 @@ def backward(
         relayout(grad_input, planar)
     if per_image is not None:
         torch.sum(per_image, 0, out=grad_boxes)
+
+
+def _backward_by_box(
+    gradients: Sequence[Tensor | None],
+    grad_output: Tensor,
+    input: Tensor,
+    boxes: Tensor,
+    *options: Any,
+) -> None:
+    """With fewer maps than threads, give each box a map of its own."""
+    (grad_input, grad_boxes), (channels, filters, _) = gradients, boxes.shape
+    tensors = input.repeat_interleave(filters, 1), boxes.reshape(-1, 1, 4)
+    parts = [
+        None if gradient is None else torch.empty_like(tensor)
+        for gradient, tensor in zip(gradients, tensors, strict=True)
+    ]
+    backward(parts, grad_output, *tensors, *options)
+    if grad_input is not None and parts[0] is not None:
+        grad_input.copy_(parts[0].unflatten(1, (channels, filters)).sum(2))
+    if grad_boxes is not None and parts[1] is not None:
+        grad_boxes.copy_(parts[1].view(boxes.shape))

@@ -1,6 +1,7 @@
 """Both RoI pooling operators on CPUs. Vectors run along the channels that share a bin's place."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
 class Plan(NamedTuple):
     samples: int
     group_size: int
+    images: int
     # A task's RoIs, blocks of one class, and rows of score maps.
     rois: int
     blocks: int
@@ -110,7 +112,7 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
         pieces = -(-planes.blocks_per_run // plan.blocks)
         index, map_part = divmod(index, -(-maps // plan.map_rows))
         index, piece = divmod(index, pieces)
-        # Forward, `run` is a run of RoIs. Backward it is an image, whose planes the task owns.
+        # Forward, `run` is a run of RoIs. Backward it is also an image, and has its own planes.
         run, class_ = divmod(index, planes.blocks // planes.blocks_per_run)
         first_block = class_ * planes.blocks_per_run + piece * plan.blocks
         blocks = min(plan.blocks, planes.blocks_per_run - piece * plan.blocks)
@@ -136,20 +138,19 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
             )
             score_maps[bin_] = y * maps // bins_h * maps + x * maps // bins_w
 
-        first_roi, end_roi = run * plan.rois, min((run + 1) * plan.rois, roi_count)
+        first_roi = (run // plan.images if backward else run) * plan.rois
         if backward:
-            first_roi, end_roi = 0, roi_count
             clear(bins, size[1] * strides[1])
             for block in range(blocks if wants_input else 0):
                 owned = (run * planes.blocks + first_block + block) * block_size
                 start, end = first_map * maps * planes.size, end_map * maps * planes.size
                 clear(grad_input + (owned + start), end - start)
 
-        for roi in range(first_roi, end_roi):
+        for roi in range(first_roi, min(first_roi + plan.rois, roi_count)):
             box = rois + 5 * roi
             image = int(box[0])
             if backward:
-                if image != run:
+                if image != run % plan.images:
                     continue
                 read(bins, strides, output, (roi, channel, top, 0), size)
             side_x = side(box + 1, bins_w, planes.width, spatial_scale, plan.samples, sensitive)
@@ -161,6 +162,7 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
             grad_pairs = at(grad_shifts, (piece * roi_count + roi, 2 * class_, top, 0))
             first_pixel = (2 * planes.width + 3) * lanes
             origin = (image * planes.blocks + first_block) * block_size + first_pixel
+            grad_planes = grad_input + (run - image) * planes.blocks * block_size
             for first in range(0, bin_count, BINS):
                 shift, number = load(Bins, shifts + first, 0), load(Bins, numbers + first, 0)
                 along_x, share_x = list_pixels(
@@ -178,7 +180,7 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
                     grad_y, grad_x = 0.0, 0.0
                     for _ in range(blocks):
                         if backward:
-                            both = input + plane, grad_input + plane
+                            both = input + plane, grad_planes + plane
                             slopes = spread(value, both, along_y, along_x, lane, share, wants)
                             grad_y, grad_x = grad_y + slopes[0], grad_x + slopes[1]
                         else:
@@ -213,22 +215,26 @@ def _plan(
     planes = plan_planes(channels, height, width, channels // classes, most_lanes, maps**2)
     blocks, map_rows = even_size(planes.blocks_per_run, 256 // planes.lanes), maps
     if backward:
-        runs, parts = images, ceil_div(threads, images * classes)
+        parts = ceil_div(threads, images * classes)
         map_rows = ceil_div(maps, parts)
         parts = ceil_div(parts, ceil_div(maps, map_rows))
         blocks = min(blocks, ceil_div(planes.blocks_per_run, parts))
+    shares = classes * ceil_div(planes.blocks_per_run, blocks) * ceil_div(maps, map_rows)
+    if backward:  # Each run needs a copy of the input's gradient: in all, about the output's size.
+        runs = min(threads // (images * shares), prod(output_shape) // prod(input_shape) + 1)
     else:
-        runs = ceil_div(rois, ceil_div(rois, ceil_div(2 * TASKS_PER_THREAD * threads, classes)))
+        runs = ceil_div(2 * TASKS_PER_THREAD * threads, classes)
+    run = ceil_div(rois, max(runs, 1))
     pitch, columns_at = odd_lines(blocks * planes.lanes), axis_size(height, samples)
     numbers_at = columns_at + axis_size(width, samples)
     bins_at = round_up(numbers_at + 7 * round_up(bins_h * bins_w, BINS), 16)
     grid = Grid(
-        tasks=runs * classes * ceil_div(planes.blocks_per_run, blocks) * ceil_div(maps, map_rows),
+        tasks=ceil_div(rois, run) * shares * (images if backward else 1),
         scratch=bins_at + bins_h * bins_w * pitch,
         work=rois * bins_h * bins_w * (1000 * classes + 32 * channels),
     )
-    shares = ceil_div(rois, runs), blocks, map_rows
-    return grid, planes, Plan(samples, group_size, *shares, columns_at, numbers_at, bins_at, pitch)
+    sizes = images, run, blocks, map_rows
+    return grid, planes, Plan(samples, group_size, *sizes, columns_at, numbers_at, bins_at, pitch)
 
 
 def _prepare(
@@ -269,7 +275,8 @@ def backward(
     grad_input, _, grad_offset = gradients
     grid, settings = _prepare(True, grad_output, input, offset, options)
     planes, plan = settings[2:]
-    grad_planes = None if grad_input is None else empty_planes(input, planes)
+    runs = ceil_div(len(rois), plan.rois)
+    grad_planes = None if grad_input is None else empty_planes(input, planes, runs)
     packed = grad_shifts = None
     if grad_offset is not None:
         # A gradient for each bin, from each piece of a class's channels.
@@ -279,7 +286,7 @@ def backward(
     tensors = grad_output, grad_planes, grad_shifts, packed, *_dense(rois, offset)
     _pool(input.dtype, planes.lanes, True)(grid, *tensors, grad_input is not None, *settings)
     if grad_input is not None and grad_planes is not None:
-        unpack(grad_input, grad_planes, planes)
+        unpack(grad_input, grad_planes if runs == 1 else grad_planes.sum(0), planes)
     if grad_offset is not None and grad_shifts is not None:
         grad_offset.copy_(
             _sum_into_parts(grad_shifts.unflatten(0, (pieces, -1)).sum(0), grad_offset.shape)

@@ -117,18 +117,16 @@ def _allocate(
     return input.new_empty((rois.shape[0], input.shape[1] // score_maps, *output_size))
 
 
-def _validate(input: Tensor, rois: Tensor, *_: Any) -> None:
-    checks.check_map_size("input", input.shape[2], input.shape[3])
+def _check_indices(input: Tensor, rois: Tensor, *_: Any) -> None:
     # A CUDA graph cannot read values back; there the kernels give NaN for a bad index.
     if rois.shape[0] == 0 or (rois.is_cuda and torch.cuda.is_current_stream_capturing()):
         return
-    indices = rois[:, 0].cpu().double().numpy(force=True)
-    wrong = ~((indices >= 0) & (indices < input.shape[0]) & (indices == indices.round()))
-    if wrong.any():
-        row = wrong.argmax()
+    indices, images = rois.select(1, 0).tolist(), input.shape[0]
+    if wrong := set(indices).difference(range(images)):
+        row = next(row for row, index in enumerate(indices) if index in wrong)
         raise ValueError(
             f"rois[{row}] has batch index {indices[row]:g}; "
-            f"expected a whole number in [0, {input.shape[0]})"
+            f"expected a whole number in [0, {images})"
         )
 
 
@@ -147,5 +145,6 @@ _operator = Operator(
     allocate=_allocate,
     # The adaptive count depends on the RoIs' values; it is taken as two a side.
     multiply_adds=lambda input, rois, offset, size, scale, samples, *_: 4 * (samples or 2) ** 2,
-    validate=_validate,
+    validate=lambda input, *_: checks.check_map_size("input", input.shape[2], input.shape[3]),
+    validate_values=_check_indices,
 )

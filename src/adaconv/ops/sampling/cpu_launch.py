@@ -1,6 +1,7 @@
 """Dividing and launching the shared loops of deformable convolution and the DCNv3 core."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from adaconv.ops.sampling.cpu_weights import Matrices, flat_weight, pack_weight,
 from adaconv.runtime.cpu.kernel import Grid, Kernel
 from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.planning import TASKS_PER_THREAD, ceil_div, even_size, odd_lines, round_up
+
+# Fewer would not repay a strip's copy of the weight's gradient.
+_STRIP_PIXELS = 256
 
 
 class Plan(NamedTuple):
@@ -99,6 +103,25 @@ def plan_backward(mixer: Mixer, offset_shape: Sequence[int], threads: int) -> Pl
     return _plan(mixer, offset_shape, run * image_pixels, tile, share, pieces, shares, panels)
 
 
+def _in_strips(plan: Plan, offset: Tensor, scale: float, window: Window) -> Plan:
+    """Where images and blocks leave threads idle, cut the images into strips too.
+
+    A strip is taller than the offsets let a window be, so no two of one turn share a pixel.
+    """
+    images, _, height, width = offset.shape
+    owners = torch.get_num_threads() // plan.split.shares
+    if owners < 2 * images or height * width < 4 * _STRIP_PIXELS:
+        return plan
+    shift = max(abs(each.item()) for each in offset.aminmax())
+    reach = abs(scale) * ((window.kernel_h - 1) * window.dilation_h + 2 * shift) + 3
+    if not reach < height * window.stride_h / 4:
+        return plan
+    least = max(ceil(reach / window.stride_h), ceil_div(_STRIP_PIXELS, width))
+    rows = max(ceil_div(images * height, 2 * owners), least)
+    grid = plan.grid._replace(tasks=ceil_div(images * height, 2 * rows) * plan.split.shares)
+    return plan._replace(grid=grid, split=plan.split._replace(pixels=rows * width, turns=2))
+
+
 def _group_blocks(mixer: Mixer, offset_shape: Sequence[int]) -> int:
     return mixer.planes.blocks * 2 * mixer.matrices.taps // offset_shape[1]
 
@@ -159,8 +182,12 @@ def run_backward(
     window: Window,
 ) -> None:
     """Fill the gradients that are not None."""
+    assert operands.offset is not None
+    plan = _in_strips(plan, operands.offset, scale, window)
     input, weight = _pack(plan, operands)
     grad_input = None if gradients.input is None else with_huge_pages(torch.empty_like(input))
+    if grad_input is not None and plan.split.turns > 1:
+        grad_input.zero_()
     runs, pieces = plan.grid.tasks // plan.split.shares, plan.split.pieces
     grad_weight = None
     if gradients.weight is not None and weight is not None:
@@ -171,14 +198,15 @@ def run_backward(
         else each.new_empty((pieces * len(each), *each.shape[1:]))
         for each in (gradients.offset, gradients.mask)
     )
-    plan.kernel(
-        plan.grid,
-        *(grad_input, grad_offset, grad_mask, grad_weight, grad_output),
-        *(input, operands.offset, operands.mask, weight),
-        grad_input is not None,
-        0 if grad_weight is None else grad_weight.shape[1],
-        *(scale, window, plan.planes, plan.matrices, plan.split),
-    )
+    for turn in range(plan.split.turns):
+        plan.kernel(
+            plan.grid,
+            *(grad_input, grad_offset, grad_mask, grad_weight, grad_output),
+            *(input, operands.offset, operands.mask, weight),
+            grad_input is not None,
+            0 if grad_weight is None else grad_weight.shape[1],
+            *(turn, scale, window, plan.planes, plan.matrices, plan.split),
+        )
     if gradients.input is not None and grad_input is not None:
         unpack(gradients.input, grad_input, plan.planes)
     if gradients.weight is not None and grad_weight is not None:

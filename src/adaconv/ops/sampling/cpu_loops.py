@@ -37,6 +37,8 @@ class Split(NamedTuple):
     group_blocks: int
     # The row pitch of the tile of outputs, or of their gradients.
     pitch: int
+    # Backward: 2 where runs are strips of an image, whose even and odd ones take turns.
+    turns: int = 1
 
 
 class Step(NamedTuple):
@@ -148,8 +150,9 @@ def forward_task(mix: Any) -> Callable[..., None]:
 def backward_task(mix: Any) -> Callable[..., None]:
     """The backward loops around `mix(step, inputs, weights, planes, matrices, wants)`.
 
-    A task owns its blocks' planes in its images. Each run of images has its own copy of the
-    weight's gradient, and each piece of an offset group its own of the offsets' and mask's.
+    A task owns its blocks' planes in its images, or as far as its strip's samples reach. Each run
+    of a turn has its own copy of the weight's gradient, and each piece of an offset group its own
+    of the offsets' and mask's.
     """
 
     def task(
@@ -166,6 +169,7 @@ def backward_task(mix: Any) -> Callable[..., None]:
         weight: Pointer,
         wants_input: int,
         weight_size: int,
+        turn: int,
         scale: float,
         window: Window,
         planes: Planes,
@@ -174,7 +178,8 @@ def backward_task(mix: Any) -> Callable[..., None]:
     ) -> None:
         image_pixels = offset.shape[2] * offset.shape[3]
         all_pixels = offset.shape[0] * image_pixels
-        run, share = divmod(index, split.shares)
+        owner, share = divmod(index, split.shares)
+        run = owner * split.turns + turn
         span, piece = max(split.share, split.group_blocks), share % split.pieces
         first_block = share // split.pieces * span + piece * split.share
         end_block = min(
@@ -186,10 +191,10 @@ def backward_task(mix: Any) -> Callable[..., None]:
         spare = upstream + PIXELS * split.pitch
         clear(scratch, TABLE_SIZE + split.tile * split.pitch)
         wants = wants_input > 0, grad_offset.shape[0] + grad_mask.shape[0] > 0, weight_size > 0
-        inputs, weights = (input, grad_input), (weight, grad_weight + run * weight_size)
+        inputs, weights = (input, grad_input), (weight, grad_weight + owner * weight_size)
 
         end = min(all_pixels, (run + 1) * split.pixels)
-        if wants_input:
+        if wants_input and split.turns == 1:
             for image in range(run * split.pixels // image_pixels, end // image_pixels):
                 owned = grad_input + (image * planes.blocks + first_block) * planes.size
                 clear(owned, (end_block - first_block) * planes.size)

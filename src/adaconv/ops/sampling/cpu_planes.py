@@ -13,9 +13,9 @@ from torch import Tensor
 from adaconv.runtime.cpu.blocks import at, clear, copy
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import Grid, View, kernel
-from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.planning import ceil_div, even_size, round_up
 from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.replay import temporary
 
 
 class Planes(NamedTuple):
@@ -88,10 +88,10 @@ def _run(packed: Tensor, maps: Tensor, planes: Planes, unpack: bool) -> None:
     _transfer(maps.dtype)(grid, packed, maps, planes, rows, unpack)
 
 
-def empty_planes(maps: Tensor, planes: Planes) -> Tensor:
-    """Allocate planes for `(N, C, H, W)` maps."""
+def empty_planes(maps: Tensor, planes: Planes, copies: int = 1) -> Tensor:
+    """Allocate a row of planes for each copy of `(N, C, H, W)` maps."""
     count = maps.shape[0] * planes.blocks * planes.score_maps
-    return with_huge_pages(maps.new_empty(count * planes.size))
+    return temporary(maps, (copies, count * planes.size))
 
 
 def pack(maps: Tensor, planes: Planes) -> Tensor:

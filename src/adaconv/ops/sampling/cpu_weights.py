@@ -9,8 +9,8 @@ from adaconv.ops.sampling.cpu_planes import Planes, block_channels
 from adaconv.runtime.cpu.blocks import at, clear, copy
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import Grid, View, kernel
-from adaconv.runtime.cpu.memory import with_huge_pages
 from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.replay import temporary
 
 
 class Matrices(NamedTuple):
@@ -95,8 +95,8 @@ def _run(
 
 def pack_weight(weight: Tensor, planes: Planes, matrices: Matrices) -> Tensor:
     """Copy an `(O, C / groups, Kh, Kw)` weight into new matrices."""
-    packed = weight.new_empty(planes.blocks * matrices.chunks * matrices.panels * matrices.size)
-    _run(with_huge_pages(packed), weight, planes, matrices, False)
+    packed = temporary(weight, planes.blocks * matrices.chunks * matrices.panels * matrices.size)
+    _run(packed, weight, planes, matrices, False)
     return packed
 
 

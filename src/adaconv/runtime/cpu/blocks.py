@@ -3,6 +3,8 @@
 This is what lets one compute loop serve NCHW, channels-last and every view of them.
 """
 
+from typing import Any
+
 from adaconv.runtime.cpu.jit import inline, routine
 from adaconv.runtime.cpu.kernel import View
 from adaconv.runtime.cpu.pointers import Pointer
@@ -74,20 +76,14 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
         outer, middle, inner = (1, 0, 0), outer, (middle[0] * inner[0], inner[1], inner[2])
     rows, to_row, of_row = middle
     columns, to_column, of_column = inner
-    vector, square = shape_for(target, 1, SIDE), shape_for(target, SIDE, SIDE)
-    wide = to_column == 1 and columns >= SIDE
-    # The last vector of an axis overlaps the one before it, so there is no remainder.
+    side = 0  # The longest vector that can be moved.
+    if to_column == 1:
+        side = columns if of_column == 1 else min(rows, columns) if of_row == 1 else 0
     for _ in range(outer[0]):
-        if wide and of_column == 1:
-            for row in range(rows):
-                into, out_of = target + row * to_row, source + row * of_row
-                column, last = 0, columns - SIDE
-                while column < last:
-                    store(into + column, 0, load(vector, out_of + column, 0))
-                    column += SIDE
-                store(into + last, 0, load(vector, out_of + last, 0))
-        elif wide and of_row == 1 and rows >= SIDE:
-            _transpose(target, to_row, source, of_column, rows, columns, square)
+        if side >= SIDE:
+            _in_wide_vectors(target, source, middle, inner)
+        elif side >= SIDE // 2:
+            _in_narrow_vectors(target, source, middle, inner)
         else:
             for row in range(rows):
                 into, out_of = target + row * to_row, source + row * of_row
@@ -99,29 +95,40 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
         source += outer[2]
 
 
-@inline
-def _transpose(
-    target: Pointer,
-    to_row: int,
-    source: Pointer,
-    of_column: int,
-    rows: int,
-    columns: int,
-    square: type,
-) -> None:
-    # The side with the longer stride is the one in main memory. Follow its rows, but always fill
-    # whole cache lines of the target.
-    width = columns if to_row > of_column else 2 * SIDE
-    first = 0
-    while first < columns:
-        end, i = min(first + width, columns), 0
-        while i < rows:
-            row, j = min(i, rows - SIDE), first
-            out_of, into = source + row, target + row * to_row
-            while j < end:
-                column = min(j, columns - SIDE)
-                block = transpose(load(square, out_of + column * of_column, of_column))
-                store(into + column, to_row, block)
-                j += SIDE
-            i += SIDE
-        first = end
+def _in_vectors(side: int) -> Any:
+    """An axis's last vector overlaps the one before it, so there is no remainder."""
+
+    @inline
+    def move(target: Pointer, source: Pointer, middle: Triple, inner: Triple) -> None:
+        (rows, to_row, of_row), (columns, _, of_column) = middle, inner
+        vector, square = shape_for(target, 1, side), shape_for(target, side, side)
+        if of_column == 1:
+            for row in range(rows):
+                into, out_of = target + row * to_row, source + row * of_row
+                column, last = 0, columns - side
+                while column < last:
+                    store(into + column, 0, load(vector, out_of + column, 0))
+                    column += side
+                store(into + last, 0, load(vector, out_of + last, 0))
+            return
+        # The side with the longer stride is the one in main memory. Follow its rows, but always
+        # fill whole cache lines of the target.
+        width = columns if to_row > of_column else 2 * SIDE
+        first = 0
+        while first < columns:
+            end, i = min(first + width, columns), 0
+            while i < rows:
+                row, j = min(i, rows - side), first
+                out_of, into = source + row, target + row * to_row
+                while j < end:
+                    column = min(j, columns - side)
+                    block = transpose(load(square, out_of + column * of_column, of_column))
+                    store(into + column, to_row, block)
+                    j += side
+                i += side
+            first = end
+
+    return move
+
+
+_in_wide_vectors, _in_narrow_vectors = _in_vectors(SIDE), _in_vectors(SIDE // 2)

@@ -17,8 +17,8 @@ import hashlib
 import struct
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache, wraps
+from collections.abc import Callable, Sequence
+from functools import cache, partial, wraps
 from inspect import signature
 from pathlib import Path
 from types import FunctionType
@@ -34,11 +34,15 @@ from adaconv.runtime.cpu import host, threads
 from adaconv.runtime.cpu.jit import OPTIONS, inline, intrinsic
 from adaconv.runtime.cpu.memory import Scratch
 from adaconv.runtime.cpu.pointers import CHECK_BOUNDS, TRAP_BYTES, Pointer, PointerType, limit
+from adaconv.runtime.cpu.replay import Launch, recorder
 
 # Below this many multiply-adds a thread, waking threads costs more than it saves.
 _MIN_WORK = 50_000
 _DTYPES = {torch.float32: types.float32, torch.float64: types.float64}
-_NO_AXES = (0, 0, 0, 0)
+_NO_AXES = (0,) * 8
+# A call's words: two counters, of the threads that have started and the tasks taken; the numbers
+# of threads, tasks and scratch elements a thread; then the scratch memory and the other parameters.
+_COUNTERS, _THREADS, _SCRATCH = 2, 2, 5
 _compile_lock = threading.Lock()
 _scratch = Scratch()
 
@@ -64,11 +68,10 @@ class Kernel:
 
     def __init__(self, task: Callable[..., None], dtype: torch.dtype, name: str) -> None:
         self.dtype = dtype
-        self.kinds = [each.annotation for each in signature(task).parameters.values()][1:]
+        self.kinds = [each.annotation for each in signature(task).parameters.values()][2:]
         pointer = PointerType(_DTYPES[dtype])
-        layouts = [_layout(kind, pointer) for kind in (int, int, int, *self.kinds)]
-        # The two leading words count the threads that have started and the tasks taken.
-        self.words = struct.Struct("16x" + "".join(code for _, code in layouts))
+        layouts = [_layout(kind, pointer) for kind in (int, int, int, Pointer, *self.kinds)]
+        self.words = struct.Struct(f"{8 * _COUNTERS}x" + "".join(code for _, code in layouts))
         self.buffer = ctypes.c_int64 * (self.words.size // 8)
         kinds = [kind for kind, _ in layouts]
         call = types.Tuple([*kinds[:4], types.Tuple(kinds[4:])])
@@ -78,24 +81,35 @@ class Kernel:
     def __call__(self, grid: Grid, *arguments: Any) -> None:
         count = max(1, min(torch.get_num_threads(), grid.tasks, grid.work // _MIN_WORK))
         share = -(-grid.scratch // 16) * 16
-        scratch = _scratch.take(count * share, self.dtype)
         trap = ctypes.create_string_buffer(TRAP_BYTES) if CHECK_BOUNDS else None
-        words: list[Any] = [count, grid.tasks, share]
-        for kind, value in zip(self.kinds, (scratch, *arguments), strict=True):
+        bounds = () if trap is None else (0, 0, ctypes.addressof(trap))
+        words: list[Any] = [count, grid.tasks, share, 0, *bounds]
+        pointers = []
+        for kind, value in zip(self.kinds, arguments, strict=True):
             if kind is View or kind is Pointer:
-                words.append(0 if value is None else value.data_ptr())
-                if trap is not None:
-                    words += words[-1], words[-1] + _extent(value), ctypes.addressof(trap)
+                if value is not None:
+                    word = _COUNTERS + len(words)
+                    pointers.append((word, value, 0))
+                    if bounds:
+                        pointers += (word + 1, value, 0), (word + 2, value, _extent(value))
+                words += 0, *bounds
                 if kind is View:
-                    words += _NO_AXES if value is None else value.shape
-                    words += _NO_AXES if value is None else value.stride()
+                    words += _NO_AXES if value is None else (*value.shape, *value.stride())
             elif kind is int or kind is float:
                 words.append(value)
             else:
                 words += value
-        buffer = self.buffer()
-        self.words.pack_into(buffer, 0, *words)
-        threads.run(self.worker, buffer, count)
+        run = partial(self._run, self.words.pack(*words), count * share, trap)
+        if recorder.launches is not None:
+            recorder.launches.append(Launch(run, pointers))
+        run([(word, tensor.data_ptr() + past) for word, tensor, past in pointers])
+
+    def _run(self, packed: bytes, size: int, trap: Any, changes: Sequence[tuple[int, int]]) -> None:
+        words, scratch = self.buffer.from_buffer_copy(packed), _scratch.take(size, self.dtype)
+        words[_SCRATCH] = scratch.data_ptr()
+        for word, value in changes:
+            words[word] = value
+        threads.run(self.worker, words, words[_THREADS])
         if trap is not None and trap[0] != b"\0":
             raise IndexError(f"{self.compiled.__qualname__} accessed memory out of bounds")
 
@@ -136,10 +150,8 @@ def _layout(kind: Any, pointer: PointerType) -> tuple[Any, str]:
     return types.NamedUniTuple(types.int64, len(kind._fields), kind), f"{len(kind._fields)}q"
 
 
-def _extent(tensor: Tensor | None) -> int:
+def _extent(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
-    if tensor is None:
-        return 0
     last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
 

@@ -1,12 +1,15 @@
-"""The innermost loop of a matrix product, sized to the host's registers."""
+"""The innermost loops of a matrix product and a correlation, on register tiles."""
 
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+
 from adaconv.runtime.cpu import host
-from adaconv.runtime.cpu.jit import inline
+from adaconv.runtime.cpu.jit import inline, intrinsic
 from adaconv.runtime.cpu.planning import round_up
-from adaconv.runtime.cpu.pointers import Pointer
-from adaconv.runtime.cpu.tiles import Tile, TileType, load
+from adaconv.runtime.cpu.pointers import Pointer, address_of
+from adaconv.runtime.cpu.tiles import Tile, TileType, add, load, rows_of, shuffle, tile_of
 
 
 def product_shape(width: int, element_size: int) -> tuple[int, int]:
@@ -47,3 +50,37 @@ def product(dtype: Any, rows: int, lanes: int) -> Any:
         return sums
 
     return multiply_add
+
+
+def correlation(taps: int, stride: int, cell: int) -> Any:
+    """Specialise `sums[i] + sum over t of weights[i * pitch + t] * pixels[i * stride + t]`.
+
+    Pixels are vectors `cell` elements apart. Each is loaded once for all the windows that hold it,
+    an order that LLVM does not find for a loop.
+    """
+
+    @intrinsic
+    def correlate(_: Any, sums: Any, pixels: Any, weights: Any, pitch: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            rows, word = rows_of(builder, values[0]), values[3].type
+
+            def read(pointer: Any, index: Any, lanes: int) -> Any:
+                vector = ir.VectorType(rows[0].type.element, lanes)
+                address = address_of(builder, pointer, index, vector.element, lanes)
+                address = builder.bitcast(address, vector.as_pointer())
+                return builder.load(address, align=sums.dtype.bitwidth // 8, typ=vector)
+
+            for column in range((sums.rows - 1) * stride + taps):
+                pixel = read(values[1], word(column * cell), sums.lanes)
+                for row in range(sums.rows):
+                    if 0 <= (tap := column - row * stride) < taps:
+                        index = builder.add(builder.mul(values[3], word(row)), word(tap))
+                        weight = read(values[2], index, 1)
+                        weight = shuffle(builder, weight, weight, [0] * sums.lanes)
+                        term = builder.fmul(weight, pixel, flags=["contract"])
+                        rows[row] = add(builder, rows[row], term)
+            return tile_of(builder, rows)
+
+        return sums(sums, pixels, weights, types.int64), emit
+
+    return correlate

@@ -13,20 +13,24 @@ from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 SIDE = 8
 _EVENS, _ODDS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
 _LOW_HALVES, _HIGH_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+# For each side, the stages: how far apart two rows are, and the lanes that each takes from both.
+_TRANSPOSES = {
+    SIDE: ((4, _LOW_HALVES, _HIGH_HALVES), (1, _EVENS, _ODDS), (2, _EVENS, _ODDS)),
+    SIDE // 2: ((1, (0, 2, 4, 6), (1, 3, 5, 7)), (2, (0, 2, 4, 6), (1, 3, 5, 7))),
+}
 
 _INT = ir.IntType(32)
 
 
 @intrinsic
 def transpose(_: Any, tile: Any) -> Any:
-    """Transpose a `SIDE` by `SIDE` tile."""
-    assert tile.rows == tile.lanes == SIDE
+    """Transpose a square tile whose side is `SIDE`, or half that."""
+    assert tile.rows == tile.lanes
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = rows_of(builder, values[0])
-        stages = (4, _LOW_HALVES, _HIGH_HALVES), (1, _EVENS, _ODDS), (2, _EVENS, _ODDS)
-        for distance, low, high in stages:
-            for index in (index for index in range(SIDE) if not index & distance):
+        for distance, low, high in _TRANSPOSES[tile.rows]:
+            for index in (index for index in range(tile.rows) if not index & distance):
                 pair = rows[index], rows[index + distance]
                 rows[index] = shuffle(builder, *pair, low)
                 rows[index + distance] = shuffle(builder, *pair, high)
