@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
 from adaconv.models.parts import conv_bn_relu, dilate
+from adaconv.models.recomputed import Recomputed
 from adaconv.nn import Involution2d
 
 BLOCKS = {
@@ -36,7 +37,7 @@ class RedNetBackbone(nn.Sequential):
         if output_stride not in _DILATIONS:
             raise ValueError(f"output_stride must be 8, 16 or 32; got {output_stride!r}")
         resnet = ResNet(Bottleneck, BLOCKS[name], num_classes=1, zero_init_residual=True)
-        stem = nn.Sequential(
+        stem = Recomputed(
             conv_bn_relu(in_chans, 32, 3, stride=2),
             conv_bn_relu(32, 32, 3)[0] if plain else Involution2d(32, stem_kernel_size),
             nn.BatchNorm2d(32),
