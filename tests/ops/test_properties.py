@@ -171,6 +171,7 @@ LARGE = [
     (calls.deform_aggregate, {"batch": 48, "size": (3, 4), "groups": 83}),
     (calls.roi_pool, {"size": (38, 50), "channels": 147, "bins": (7, 7), "count": 20}),
     (calls.roi_pool, {"size": (150, 171), "channels": 16, "samples": 2, "count": 300}),
+    (calls.roi_pool, {"size": (90, 101), "channels": 300, "bins": (3, 5), "samples": 2}),
     (calls.psroi_pool, {"size": (38, 50), "width": 21, "group_size": 7, "bins": 7, "count": 70}),
 ]
 

@@ -129,7 +129,7 @@ def axis_geometry(real: Any) -> tuple[Any, Any]:
             values = entries + slot * ENTRY
             pixel = first + slot if merged else load(Bins, values, 0)
             pixel = where(pixel > 0, where(pixel < size - 1, pixel, size - 1), 0)
-            # An entry that does not count reads the plane's border, not a pixel that may be NaN.
+            # An entry that does not count is off the map, not at a pixel that may be NaN.
             unused = (load(Bins, values + WEIGHT, 0) == 0) & (load(Bins, values + SLOPE, 0) == 0)
             place = to_indices(where(unused, -1, pixel))
             store(as_indices(values), 0, where(place < size, place, size - 1) * stride)

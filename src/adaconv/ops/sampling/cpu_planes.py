@@ -8,6 +8,7 @@ and a sample that is off the map reads the zeros at cell 0.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from adaconv.runtime.cpu.blocks import at, clear, copy
@@ -86,6 +87,11 @@ def _run(packed: Tensor, maps: Tensor, planes: Planes, unpack: bool) -> None:
     rows = even_size(height, max(32768 // (channels * width), 128 // width))
     grid = Grid(images * ceil_div(height, rows), 0, 4 * packed.numel())
     _transfer(maps.dtype)(grid, packed, maps, planes, rows, unpack)
+
+
+def compile_packing(dtype: torch.dtype) -> None:
+    """Compile now what a later size may need."""
+    _transfer(dtype)
 
 
 def empty_planes(maps: Tensor, planes: Planes, copies: int = 1) -> Tensor:

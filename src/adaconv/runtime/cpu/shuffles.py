@@ -1,4 +1,4 @@
-"""Tile operations that move values between rows and lanes."""
+"""Tile operations that move values between rows, lanes and scattered addresses."""
 
 from functools import partial, reduce
 from typing import Any
@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from adaconv.runtime.cpu.jit import intrinsic
+from adaconv.runtime.cpu.pointers import address_of
 from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 
 # Shuffles work on eight lanes, in patterns that are one instruction on AVX and two on NEON.
@@ -114,6 +115,40 @@ def total(_: Any, tile: Any) -> Any:
         )
 
     return tile.dtype(tile), emit
+
+
+@intrinsic
+def gather(_: Any, pointer: Any, indices: Any) -> Any:
+    """The row of `pointer[index]` for each lane of `indices`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        element = context.get_value_type(pointer.dtype)
+        row = ir.VectorType(element, indices.lanes)(None)
+        for lane, address in enumerate(_addresses(builder, values[0], values[1], element)):
+            row = builder.insert_element(row, builder.load(address, typ=element), _INT(lane))
+        return tile_of(builder, [row])
+
+    return TileType(pointer.dtype, 1, indices.lanes)(pointer, indices), emit
+
+
+@intrinsic
+def scatter_add(_: Any, pointer: Any, indices: Any, tile: Any) -> Any:
+    """Add each lane of a row to `pointer[index]`, in turn: indices may repeat."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        (row,), element = rows_of(builder, values[2]), context.get_value_type(pointer.dtype)
+        for lane, address in enumerate(_addresses(builder, values[0], values[1], element)):
+            term = builder.extract_element(row, _INT(lane))
+            builder.store(builder.fadd(builder.load(address, typ=element), term), address)
+        return context.get_dummy_value()
+
+    return types.none(pointer, indices, tile), emit
+
+
+def _addresses(builder: Any, pointer: Any, indices: Any, element: Any) -> list[Any]:
+    (row,) = rows_of(builder, indices)
+    lanes = (builder.extract_element(row, _INT(lane)) for lane in range(row.type.count))
+    return [address_of(builder, pointer, builder.zext(i, ir.IntType(64)), element) for i in lanes]
 
 
 def _sum_each(builder: Any, rows: list[Any]) -> Any:
