@@ -22,7 +22,7 @@ from torchmetrics import MeanMetric
 from adaconv.data.dataset import LabelledImages
 from adaconv.models import save_checkpoint
 from adaconv.nn import BoxConv2d
-from adaconv.training.recipes import Recipe, make_optimizer, one_cycle
+from adaconv.training.recipes import Recipe, make_optimizer, one_cycle, rate_factors
 from adaconv.training.run import Run, replacing
 from adaconv.training.tasks import Scores, Task
 
@@ -82,6 +82,8 @@ class Learner(Scorer):
     ) -> None:
         super().__init__(model, task, validation, workers)
         self.data, self.recipe, self.seed, self.run = data, recipe, seed, run
+        # From the first weights, so that a resumed run has the same optimiser groups.
+        self.factors = rate_factors(self, recipe)
         self.mean_loss = MeanMetric(nan_strategy="disable")
         self.history: list[dict[str, float]] = []
 
@@ -101,7 +103,7 @@ class Learner(Scorer):
         return self.loader(self.data, batch_size, sampler=sampler, drop_last=True, generator=starts)
 
     def configure_optimizers(self) -> Any:
-        optimizer = make_optimizer(self, self.recipe, self.trainer.world_size)
+        optimizer = make_optimizer(self, self.recipe, self.trainer.world_size, self.factors)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: self._rate(step))
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 

@@ -1,6 +1,7 @@
 """What differs between classification, segmentation and detection."""
 
 from collections.abc import Sequence
+from math import ceil, prod
 from typing import Any
 
 import torch
@@ -15,12 +16,17 @@ from torchvision.transforms import v2
 
 from adaconv.data.dataset import IGNORED
 from adaconv.data.survey import Survey
-from adaconv.data.transforms import scaled_shape
+from adaconv.data.transforms import CropAtObject, longest_side, scaled_shape
 from adaconv.models.block_list import BlockList
+from adaconv.nn import ShapeConv2d
 from adaconv.training.card import Card
+from adaconv.training.recipes import Recipe
 
 Scores = dict[str, Any]
 Size = Sequence[int]
+
+# Neighbouring depths differ by far less than a scene's depths do.
+_DEPTH_SHAPE_GAIN = 40
 
 
 class Task(nn.Module):
@@ -39,7 +45,11 @@ class Task(nn.Module):
         """The steps that vary a training sample and bring it to `size`."""
         raise NotImplementedError
 
-    def adapt(self, model: nn.Module, survey: Survey) -> None:
+    def views(self, survey: Survey, size: int) -> int:
+        """How often an epoch shows each image."""
+        return 1
+
+    def adapt(self, model: nn.Module, survey: Survey, recipe: Recipe) -> None:
         """Get ready to train a new model on the surveyed data."""
 
     @staticmethod
@@ -94,7 +104,7 @@ class Segmentation(Task):
 
     def __init__(self, card: Card, multi_scale: bool = False) -> None:
         super().__init__(card)
-        self.multi_scale = multi_scale
+        self.multi_scale, self.dice = multi_scale, 0.0
         self.encoder_head: nn.Conv2d | None = None
         self.register_buffer("class_weights", torch.ones(card.outputs), persistent=False)
         self.counts = MulticlassStatScores(card.outputs, average=None, ignore_index=IGNORED)
@@ -107,10 +117,18 @@ class Segmentation(Task):
         ]
 
     @torch.no_grad()
-    def adapt(self, model: nn.Module, survey: Survey) -> None:
+    def adapt(self, model: nn.Module, survey: Survey, recipe: Recipe) -> None:
         # ENet's weighting: mean IoU values a rare class as much as a common one.
         frequencies = survey.label_counts / survey.label_counts.sum()
         self.class_weights = 1 / torch.log(1.1 + frequencies)
+        self.dice = recipe.dice
+        first = next(layer for layer in model.modules() if isinstance(layer, nn.Conv2d))
+        has_depth = "depth" in self.card.preprocessing.geometry
+        if has_depth and torch.equal(first.weight[:, -1], first.weight[:, 0]):
+            # A copy of the red filters would spoil the pretrained features and miss the slopes.
+            first.weight[:, -1] = 0
+            if isinstance(first, ShapeConv2d):
+                first.Shape[-1] = (_DEPTH_SHAPE_GAIN - 1) * first.D_diag[-1]
         if isinstance(model, BlockList):
             # Little gradient gets through the few channels of ENet's and ERFNet's decoders,
             # so the encoder is given a classifier of its own while it trains.
@@ -121,7 +139,9 @@ class Segmentation(Task):
 
     def loss(self, model: nn.Module, inputs: Tensor, targets: Tensor) -> Tensor:
         if self.encoder_head is None:
-            return self._cross_entropy(model(_channels_last(inputs)), targets)
+            logits = model(_channels_last(inputs))
+            loss = self._cross_entropy(logits, targets)
+            return loss + self.dice * _dice_loss(logits, targets) if self.dice else loss
         encoded: list[Tensor] = []
         decoder = next(block for block in model.children() if _enlarges(block))
         with decoder.register_forward_pre_hook(lambda _, inputs: encoded.append(inputs[0])):
@@ -178,7 +198,21 @@ class Detection(Task):
         self.results: list[tuple[dict[str, Tensor], dict[str, Tensor]]] = []
 
     def augmentation(self, survey: Survey, size: int) -> list[v2.Transform]:
-        return []  # The detector resizes its own input.
+        longest = longest_side(survey.shape, size)
+        return [v2.RandomShortestSize(size, longest), CropAtObject(self._crop(survey, size))]
+
+    def views(self, survey: Survey, size: int) -> int:
+        side = self._crop(survey, size)
+        return round(prod(max(each / side, 1) for each in scaled_shape(survey.shape, size)))
+
+    @staticmethod
+    def _crop(survey: Survey, size: int) -> int:
+        """Small objects need large images, but a step need only see a few of them."""
+        largest = survey.box_sides.quantile(0.98).item() * size
+        return 32 * ceil(max(1.5 * largest, size / 2) / 32)
+
+    def adapt(self, model: Any, survey: Survey, recipe: Recipe) -> None:
+        model.transform._skip_resize = True  # In training only, where crops come at their scale.
 
     @staticmethod
     def collate(samples: list[tuple[Any, Any]]) -> Any:
@@ -215,6 +249,16 @@ TASKS: dict[str, type[Task]] = {
     "segmentation": Segmentation,
     "detection": Detection,
 }
+
+
+def _dice_loss(logits: Tensor, targets: Tensor) -> Tensor:
+    """A smooth stand-in for one minus the mean IoU of a batch's classes, on every other pixel."""
+    labels = targets.as_subclass(Tensor)[:, None, ::2, ::2]
+    chances = logits[..., ::2, ::2].float().softmax(1) * (labels != IGNORED)
+    truth = labels == torch.arange(logits.shape[1], device=labels.device).view(-1, 1, 1)
+    shared, found, labelled = (each.sum((0, 2, 3)) for each in (chances * truth, chances, truth))
+    losses, present = 1 - 2 * shared / (found + labelled + 1), labelled > 0
+    return (losses * present).sum() / present.sum().clamp(min=1)
 
 
 def _channels_last(images: Tensor) -> Tensor:

@@ -16,7 +16,13 @@ from adaconv.data.dataset import LabelledImages
 from adaconv.data.files import DataError
 from adaconv.data.layouts import read_catalog
 from adaconv.data.survey import Survey, survey
-from adaconv.data.transforms import ForScoring, ForTraining, Preprocessing, scaled_shape
+from adaconv.data.transforms import (
+    ForScoring,
+    ForTraining,
+    Preprocessing,
+    longest_side,
+    scaled_shape,
+)
 from adaconv.models import create_model, model_info
 from adaconv.training.card import Card, task_of
 from adaconv.training.learner import Learner, is_first_process, make_trainer
@@ -87,7 +93,7 @@ def train(
     task, training, validation = prepare(catalog, task_name, found, recipe)
     torch.manual_seed(settings.seed)
     model = _build(model_name, settings, task.card, found, recipe.size)
-    task.adapt(model, found)
+    task.adapt(model, found, recipe)
     learner = Learner(model, task, training, validation, recipe, settings.seed, run, workers)
     with (
         make_trainer(device, precision, max_epochs=recipe.epochs) as trainer,
@@ -132,7 +138,8 @@ def prepare(
     task = TASKS[task_name](card)
     steps = [*task.augmentation(found, recipe.size), v2.RandomHorizontalFlip(0.5 * recipe.flip)]
     augment = ForTraining(preprocessing, steps)
-    training = LabelledImages(catalog, catalog.split("train"), card.labels, augment)
+    samples = [*catalog.split("train")] * task.views(found, recipe.size)
+    training = LabelledImages(catalog, samples, card.labels, augment)
     validation = LabelledImages(
         catalog, catalog.split("val"), card.labels, ForScoring(preprocessing)
     )
@@ -164,7 +171,7 @@ def _detector_options(found: Survey, size: int) -> dict[str, Any]:
     small, large = sides.quantile(torch.tensor([0.02, 0.98])).log2().tolist()
     return {
         "min_size": size,
-        "max_size": max(2 * size, *scaled_shape(found.shape, size)),
+        "max_size": longest_side(found.shape, size),
         "anchor_sizes": torch.logspace(small, large, 5, base=2).ceil().int().tolist(),
         "rpn_pre_nms_top_n_train": 2000,
         "rpn_pre_nms_top_n_test": 2000,
