@@ -48,7 +48,6 @@ def demo(
         table.add_row(row.layer, f"{row.accuracy:.1%}", row.timed_on, *times, speedup)
     console.print("", table, "", sep="\n")
     _say("Accuracy is on held-out images. Times are of one layer, forward and backward.")
-    _say("ShapeConv is raced against the ordinary convolution, so 1.0x means no added cost.")
     _say(f"Saved the learned boxes, sampling points and involution kernels in {out}")
 
 

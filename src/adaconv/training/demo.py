@@ -68,7 +68,7 @@ ENTRIES = (
         "ShapeConv",
         lambda: nn.ShapeConv2d(WIDTH, WIDTH, 3, padding=1),
         shape.ShapeConv(2, 64, 107, 140, kernel=3, outputs=64),
-        "conv2d",
+        "einsum",
     ),
 )
 

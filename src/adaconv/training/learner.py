@@ -22,6 +22,7 @@ from torchmetrics import MeanMetric
 from adaconv.data.dataset import LabelledImages
 from adaconv.models import save_checkpoint
 from adaconv.nn import BoxConv2d
+from adaconv.training.device import choose_device
 from adaconv.training.recipes import Recipe, make_optimizer, one_cycle, rate_factors
 from adaconv.training.run import Run, replacing
 from adaconv.training.tasks import Scores, Task
@@ -193,12 +194,6 @@ def make_trainer(
             use_distributed_sampler=False,
             **options,
         )
-
-
-def choose_device(name: str) -> str:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise ValueError("--device cuda: PyTorch finds no GPU")
-    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def is_first_process() -> bool:

@@ -19,7 +19,7 @@ from adaconv.data.files import DataError, Partners, find_files, read_lines, tidy
 from adaconv.plots import overlays, plot_model
 from adaconv.plots.trace import POINTS, Point
 from adaconv.training.card import Card, load
-from adaconv.training.learner import choose_device
+from adaconv.training.device import choose_device
 from adaconv.training.run import replacing
 from adaconv.training.tasks import TASKS
 

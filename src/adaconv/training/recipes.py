@@ -56,7 +56,9 @@ _MIXING_RATE = 0.1
 
 def rate_factors(model: nn.Module, recipe: Recipe) -> dict[Tensor, float]:
     """Each parameter's factor on `lr`. A backbone's are powers of two, so that groups are few."""
-    factors = {each: recipe.norm_rate if each.ndim == 1 else 1 for each in model.parameters()}
+    factors: dict[Tensor, float] = {
+        each: recipe.norm_rate if each.ndim == 1 else 1 for each in model.parameters()
+    }
     for module in model.modules():
         if recipe.backbone_step and recipe.lr and hasattr(module, "layer4"):
             for each in module.parameters():

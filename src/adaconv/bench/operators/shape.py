@@ -1,14 +1,28 @@
-"""ShapeConv against the `nn.Conv2d` that it replaces."""
+"""ShapeConv against its formula in plain PyTorch, with the `conv2d` it replaces as the limit."""
 
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any, Self
 
 import torch
+from torch import Tensor
 
 from adaconv import nn
 from adaconv.bench import draws
 from adaconv.bench.case import Formula, Rival, Setting, WindowCase
+
+
+def _by_formula(layer: Any, input: Tensor) -> Tensor:
+    """Weight each filter's mean and its variation separately, as the paper writes it."""
+    weight = layer.weight
+    if layer.Shape is not None:
+        filters = weight.reshape(-1, *layer.Shape.shape[:2])
+        mean = filters.mean(2, keepdim=True)
+        varied = torch.einsum("cms,rcs->rcm", layer.Shape + layer.D_diag, filters - mean)
+        weight = (varied + layer.Base * mean).reshape(weight.shape)
+    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    return torch.conv2d(input, weight, layer.bias, *geometry)
 
 
 @dataclass(frozen=True)
@@ -18,7 +32,8 @@ class ShapeConv(WindowCase):
 
     operator = "shape_conv"
     forms = ("layer",)
-    rivals = (Rival("conv2d", lambda case, setting: case.build(torch.nn.Conv2d)),)
+    limit_name = "conv2d"
+    rivals = (Rival("einsum", lambda case, setting: _by_formula),)
 
     @classmethod
     def draw(cls, random: Random, batch: int, channels: int, height: int, width: int) -> Self:
@@ -28,15 +43,20 @@ class ShapeConv(WindowCase):
     def work(self) -> int:
         return super().work() * (1 + self.outputs // self.groups // 256)
 
-    def build(self, kind: type[torch.nn.Module]) -> torch.nn.Module:
-        return kind(self.channels, self.outputs, self.kernel, groups=self.groups, **self.window)
+    def operands(self, setting: Setting) -> list[Tensor]:
+        weight = torch.randn(self.outputs, self.channels // self.groups, self.kernel, self.kernel)
+        parameters = weight, torch.randn(self.outputs)
+        return [*super().operands(setting), *map(setting.parameter, parameters)]
 
     def layer(self, setting: Setting) -> torch.nn.Module:
-        return self.build(nn.ShapeConv2d)
+        sizes = self.channels, self.outputs, self.kernel
+        return nn.ShapeConv2d(*sizes, groups=self.groups, **self.window)
 
-    def twin(self, layer: Any, core: Any) -> Formula:
-        core.weight, core.bias = layer.weight, layer.bias
-        return core
+    def twin(self, layer: Any, core: Formula) -> Formula:
+        return partial(core, layer)
+
+    def limit(self, setting: Setting) -> Formula:
+        return partial(torch.conv2d, groups=self.groups, **self.window)
 
 
 # DeepLabv3+ on RGB and HHA at 427x560: the stem, and a layer of three later stages.

@@ -84,9 +84,10 @@ def plan_pass(
 
     # Long runs of memory are fast: across groups if the kernels are channels-last, else along rows.
     if wide:
-        wanted = 64 if interleaved or depth else 16
+        enough = batch * ceil_div(out_h, kernel_h) * ceil_div(all_channels, 64) >= threads
+        wanted = 64 if (interleaved or depth) and enough else 16
     else:
-        wanted = 16 if interleaved else ceil_div(512, out_h * out_w)
+        wanted = 16 if interleaved else ceil_div(512, height * width)
     channels = group_width * even_size(groups, wanted // group_width)
     weights = channels // group_width * taps
     pixels = host.CACHE_BYTES // (4 * channels)
@@ -107,9 +108,11 @@ def plan_pass(
         out_columns, patch_w = round_up(out_columns, COLUMNS), patch_w + (COLUMNS + 1) * stride_w
     tile_rows, tile_lanes = generator_tile(element_size)
     kernel_pitch = odd_lines(round_up(weights, tile_lanes)) if depth else weights
-    band = even_size(out_h, host.CACHE_BYTES // (16 * out_columns * (weights + channels)))
+    # A taller band reads planar kernels in longer runs.
+    band_size = host.CACHE_BYTES // (16 if interleaved or depth else 4)
+    band = even_size(out_h, band_size // (out_columns * (weights + channels)))
     positions, cell = band * out_columns + (tile_rows if wide else 32), group_width if wide else 1
-    plane = odd_lines(min(height, rows * step_h + reach_h) * patch_w * cell)
+    plane = odd_lines(min(height, (rows - 1) * step_h + reach_h + 1) * patch_w * cell)
     outputs_at = channels // cell * plane
     kernels_at = outputs_at + round_up(positions * channels, 16)
     generator_at = kernels_at + round_up(positions * kernel_pitch, 16)

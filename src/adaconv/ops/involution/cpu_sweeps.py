@@ -11,7 +11,7 @@ from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.blocks import Triple, clear
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.planning import ceil_div
-from adaconv.runtime.cpu.pointers import Pointer
+from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.product import correlation
 from adaconv.runtime.cpu.shuffles import sum_lanes, sum_rows
 from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
@@ -58,6 +58,8 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
         """Neighbouring positions at stride 1 or 2, whose windows share pixels."""
         sums = zeros(Run)
         for _ in range(rows):
+            for ahead in range(run, 2 * run):  # The hardware cannot follow interleaved kernels.
+                prefetch(weights + ahead * pitches[0])
             if steps[2] == cell:
                 sums = dense(sums, window, weights, pitches[0])
             else:

@@ -168,7 +168,7 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
                     store(shares, 0, share)
                     for lane in range(count):
                         start = score_maps[first + lane] * planes.size
-                        own = Maps(source[0] + start, source[1] + start, source.step, source.count)
+                        own = Maps(source[0] + start, source[1] + start, source.step, source.length)
                         value = bins + (first + lane) * plan.pitch
                         grad_ys[lane], grad_xs[lane] = pool_packed(
                             value, own, along_y, along_x, lane, shares[lane], wants

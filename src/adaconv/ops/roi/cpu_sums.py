@@ -20,7 +20,7 @@ class Maps(NamedTuple):
     pixels: Pointer
     gradients: Pointer
     step: int
-    count: int
+    length: int
 
 
 def along_channels(dtype: Any, lanes: int, backward: bool) -> Any:
@@ -39,7 +39,7 @@ def along_channels(dtype: Any, lanes: int, backward: bool) -> Any:
     ) -> tuple[float, float]:
         """Fill `values`. Backward, spread them, and return the gradient of the bin's y and x."""
         grad_y, grad_x = 0.0, 0.0
-        for block in range(maps.count):
+        for block in range(maps.length):
             value = values + block * lanes
             sums = load(Block, value, 0) * share if backward else zeros(Block)
             along_y, along_x = zeros(Block), zeros(Block)
@@ -82,9 +82,9 @@ def along_bins(dtype: Any, backward: bool) -> Any:
     ) -> tuple[Tile, Tile]:
         """`values` has a row for each channel, and `starts` is where each bin's score map is."""
         grad_y, grad_x = zeros(Bins) * share, zeros(Bins) * share
-        for channel in range(0 if backward else maps.count):
+        for channel in range(0 if backward else maps.length):
             store(values[0] + channel * values[1], 0, zeros(Bins) * share)
-        for first in range(0, maps.count, _CHANNELS):
+        for first in range(0, maps.length, _CHANNELS):
             for i in range(rows.length):
                 y = rows.entries + i * ENTRY
                 row, weight_y = load(Places, as_indices(y), 0), load(Bins, y + WEIGHT, 0) * share
@@ -93,7 +93,7 @@ def along_bins(dtype: Any, backward: bool) -> Any:
                     column, weight_x = load(Places, as_indices(x), 0), load(Bins, x + WEIGHT, 0)
                     used, weight = (row >= 0) & (column >= 0), weight_y * weight_x
                     places, dots = starts + where(used, row + column, 0), zeros(Bins)
-                    for channel in range(first, min(first + _CHANNELS, maps.count)):
+                    for channel in range(first, min(first + _CHANNELS, maps.length)):
                         address, start = values[0] + channel * values[1], channel * maps.step
                         value = load(Bins, address, 0)
                         if not backward:

@@ -70,7 +70,8 @@ class Replays:
 
     def record(self, key: Any, tensors: Sequence[Any], forward: Callable[[], Tensor]) -> Tensor:
         """Return `forward()`, and keep its launches under `key`."""
-        recorder.launches = launches = []
+        launches: list[Launch] = []
+        recorder.launches = launches
         try:
             made = [forward(), *recorder.temporaries]
         finally:
