@@ -58,7 +58,7 @@ def test_an_unchecked_batch_index_gives_nan(device, monkeypatch, index):
     call = calls.roi_pool(samples=1).to(device)
     expected = call()
     # As during the capture of a CUDA graph.
-    monkeypatch.setattr("adaconv.ops.roi.function._operator.validate", lambda *_: None)
+    monkeypatch.setattr("adaconv.ops.roi.function._operator.validate_values", None)
     call.tensors["rois"][1, 0], expected[1] = index, torch.nan
     results = call.results()
     assert_close(results["output"], expected, equal_nan=True)

@@ -16,7 +16,7 @@ from tests.integration.subjects import SUBJECTS, step
 
 def test_every_public_name_is_a_subject():
     names = {*adaconv.functional.__all__, *adaconv.nn.__all__}
-    assert {subject.name for subject in SUBJECTS} == names
+    assert {subject.name.partition("-")[0] for subject in SUBJECTS} == names
 
 
 def test_every_tensor_and_parameter_gets_the_reference_gradient(subject):

@@ -36,6 +36,22 @@ def test_any_image_size(name, height, width):
     assert logits.isfinite().all()
 
 
+@pytest.mark.parametrize("output_stride", [8, 16])
+def test_aligned_maps_stay_in_place(output_stride):
+    name = "shapeconv_deeplabv3plus_resnet18"
+    stretched = disturb(small(name, output_stride=output_stride)).eval()
+    aligned = small(name, output_stride=output_stride, aligned=True).eval()
+    aligned.load_state_dict(stretched.state_dict())
+    images = torch.randn(1, 3, 33, 49)
+    torch.testing.assert_close(aligned(images), stretched(images))
+
+    # Cells that hold their own column give every pixel its column, up to the last cell's.
+    columns = torch.arange(0.0, 46, 4).expand(1, 3, 8, 12)
+    aligned[2].register_forward_hook(lambda *_: columns)
+    expected = torch.arange(46.0).clamp(max=44).expand(1, 3, 30, 46)
+    torch.testing.assert_close(aligned(images[..., :30, :46]), expected)
+
+
 @pytest.mark.parametrize("plain", [False, True])
 @pytest.mark.parametrize("name", DETECTORS)
 def test_detectors_follow_torchvision_under_autocast(name, plain):

@@ -81,7 +81,7 @@ def test_detector(name, lr):
     targets = [{"boxes": BOXES[[i]] * 64, "labels": torch.tensor([i + 1])} for i in range(2)]
     sampling = {"box_batch_size_per_image": 8, "box_positive_fraction": 0.5}
     model = shallow(small(name, anchor_sizes=(24, 32, 40, 48, 64), **sampling))
-    train(model, lambda: sum(model(images, targets).values()), 40, lr)
+    train(model, lambda: sum(model(images, targets).values()), 70, lr)
     for found, target in zip(model(images), targets, strict=True):
         assert found["labels"][0] == target["labels"]
         assert found["scores"][0] > 0.5

@@ -40,6 +40,14 @@ def test_boxes_are_valid_and_clipping_is_idempotent(reach, size, factor, exact, 
     torch.testing.assert_close(layer.state_dict(), once, rtol=0, atol=0)
 
 
+@given(edges=st.tuples(*[st.integers(-48, 48)] * 4), exact=st.booleans())
+def test_a_box_is_clipped_alike_beside_an_invalid_one(edges, exact):
+    box = [edge / 4 for edge in edges]
+    alone = with_pixels([box], 8, 10, exact=exact)
+    beside = with_pixels([box, (3, -3, 50, 90)], 8, 10, exact=exact)
+    assert torch.equal(alone.boxes()[0, 0], beside.boxes()[0, 0])
+
+
 def test_calls_and_modes_write_nothing():
     layer = with_pixels([(3, -3, 50, 90)], 8, 8)
     before = copy.deepcopy(layer.state_dict())

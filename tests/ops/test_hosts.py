@@ -16,6 +16,7 @@ def _convolve_as(vector_bytes, registers):
     host.VECTOR_BYTES, host.REGISTERS = vector_bytes, registers
     torch.manual_seed(0)
     calls.assert_matches_reference(calls.deform_conv(2, (13, 15), channels=64, outputs=120))
+    calls.assert_matches_reference(calls.box(1, (19, 150)))
     layer, input = Involution2d(48, 7).eval(), torch.randn(1, 48, 9, 11)
     with adaconv.backend("reference"):
         expected = layer(input)

@@ -58,7 +58,7 @@ def train(
     out: Annotated[Path, Option(file_okay=False, help="The run's folder.")],
     epochs: Count = None,
     size: Annotated[
-        int | None, Option(min=8, help="The short side. Default: the data's, up to the recipe's.")
+        int | None, Option(min=8, help="The short side. Default: the data's, within limits.")
     ] = None,
     pretrained: Annotated[
         bool | None, Option("--pretrained", help="Start the backbone from ImageNet weights.")

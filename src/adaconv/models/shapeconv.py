@@ -33,7 +33,9 @@ class ASPP(nn.Module):
 class DeepLabV3Plus(nn.ModuleList):
     """Encoder, decoder and head, nested as in the authors' checkpoints."""
 
-    def __init__(self, name: str, num_classes: int, in_chans: int, output_stride: int) -> None:
+    def __init__(
+        self, name: str, num_classes: int, in_chans: int, output_stride: int, aligned: bool
+    ) -> None:
         model = resnet(name, in_chans)
         small = name == "resnet18"
         if output_stride == 16:
@@ -50,6 +52,7 @@ class DeepLabV3Plus(nn.ModuleList):
         head = nn.Sequential(named(block=mix), named(conv=nn.Conv2d(width, num_classes, 1)))
         encoder = nn.ModuleList([backbone, ASPP(channels, width)])
         super().__init__([encoder, named(neck=nn.Sequential(lateral)), named(block=head)])
+        self.output_stride, self.aligned = output_stride, aligned
 
     @property
     def backbone(self) -> nn.Module:
@@ -59,9 +62,18 @@ class DeepLabV3Plus(nn.ModuleList):
         encoder, lateral, head = self
         backbone, aspp = encoder.children()
         stages = backbone(images)
-        context = resize(aspp(stages["context"]), stages["detail"], align_corners=True)
+        context = self._enlarge(aspp(stages["context"]), stages["detail"], self.output_stride // 4)
         logits = head(torch.cat([context, lateral(stages["detail"])], dim=1))
-        return resize(logits, images, align_corners=True)
+        return self._enlarge(logits, images, 4)
+
+    def _enlarge(self, maps: Tensor, like: Tensor, stride: int) -> Tensor:
+        if not self.aligned:
+            return resize(maps, like, align_corners=True)
+        # Cell `i` was computed about pixel `i * stride`, and the last may be short of the edge.
+        size = [side * stride + 1 for side in maps.shape[2:]]
+        maps = nn.functional.pad(maps, (0, 1, 0, 1), "replicate")
+        maps = nn.functional.interpolate(maps, size, mode="bilinear", align_corners=True)
+        return maps.narrow(2, 0, like.shape[2]).narrow(3, 0, like.shape[3])
 
 
 def deeplabv3plus(
@@ -70,7 +82,12 @@ def deeplabv3plus(
     in_chans: int = 6,
     plain: bool = False,
     output_stride: int = 16,
+    aligned: bool = False,
 ) -> nn.Module:
-    """Channels are RGB, then HHA (`in_chans=6`) or depth (4), or both in that order (7)."""
-    model = DeepLabV3Plus(name, num_classes, in_chans, output_stride)
+    """Channels are RGB, then HHA (`in_chans=6`) or depth (4), or both in that order (7).
+
+    The authors stretch coarse maps from corner to corner, which shifts them by up to 15 pixels
+    unless the image's sides are `16 * n + 1`. With `aligned` they stay in place at any size.
+    """
+    model = DeepLabV3Plus(name, num_classes, in_chans, output_stride, aligned)
     return model if plain else convert(model, "shape")

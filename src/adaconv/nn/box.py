@@ -12,6 +12,7 @@ from adaconv.nn.base import Device, FullPrecisionLayer, check_channels
 from adaconv.nn.box_drawing import draw_boxes
 from adaconv.ops.box.function import box_conv2d
 from adaconv.runtime import checks
+from adaconv.runtime.eager import is_plain_eager
 from adaconv.runtime.tensors import cast, compute_dtype
 
 _EDGES = ("x_min", "x_max", "y_min", "y_max")
@@ -129,7 +130,16 @@ class BoxConv2d(FullPrecisionLayer):
         """
         pixels = self._pixels()
         fixed = pixels.detach()
+        if fixed.is_cpu and is_plain_eager([fixed]) and self._are_valid(fixed.numpy()):
+            return pixels
         return self._clip(fixed) + (pixels - fixed)
+
+    def _are_valid(self, pixels: np.ndarray) -> bool:
+        """A quick test, as clipping takes several times as long as a small convolution."""
+        pairs = pixels.reshape(-1, 2, 2)
+        reach = np.array([[self.max_input_h], [self.max_input_w]])
+        gaps = pairs[..., 1] - pairs[..., 0]
+        return (abs(pairs) < reach - 1).all() and gaps.min() > _LEAST_GAP[bool(self.exact)]
 
     @torch.no_grad()
     def clip_boxes(self) -> None:

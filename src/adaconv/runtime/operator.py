@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from adaconv.runtime import backend
-from adaconv.runtime.cpu.memory import with_huge_pages
+from adaconv.runtime.cpu.memory import LARGE_BYTES, with_huge_pages
 from adaconv.runtime.cpu.replay import Replays
 from adaconv.runtime.eager import is_plain_eager
 from adaconv.runtime.flops import register_flops
@@ -104,9 +104,9 @@ class Operator:
         device = input.device.type
         autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         with torch.autocast(device, enabled=False) if autocasts else nullcontext():
-            return cast(formula(*self._widen(arguments)), input.dtype)
+            return cast(formula(*self._widen(arguments, cast)), input.dtype)
 
-    def _widen(self, arguments: Sequence[Any]) -> list[Any]:
+    def _widen(self, arguments: Sequence[Any], cast: Callable[..., Tensor]) -> list[Any]:
         dtype = compute_dtype(arguments[0])
         widened = list(arguments)
         for index in range(self.tensor_count):
@@ -156,7 +156,7 @@ class Operator:
             kernels.forward(with_huge_pages(output), *arguments)
             return output
         result = _in_dtype(output, compute_dtype(output))
-        kernels.forward(result, *self._widen(arguments))
+        kernels.forward(result, *self._widen(arguments, _cast_for_kernel))
         return output if result is output else output.copy_(result)
 
     def _takes_as_is(self, kernels: ModuleType, name: str, arguments: Sequence[Any]) -> bool:
@@ -189,7 +189,8 @@ class Operator:
             return allocated
         dtype = compute_dtype(arguments[0])
         results = [None if each is None else _in_dtype(each, dtype) for each in gradients]
-        kernels.backward(results, cast(grad_output, dtype), *self._widen(arguments))
+        widened = self._widen(arguments, _cast_for_kernel)
+        kernels.backward(results, _cast_for_kernel(grad_output, dtype), *widened)
         for gradient, result in zip(allocated, results, strict=True):
             if result is not None and result is not gradient:
                 gradient.copy_(result)
@@ -251,6 +252,12 @@ def _skips_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
 
 def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
     return [each if want else None for each, want in zip(gradients, wanted, strict=True)]
+
+
+def _cast_for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype or tensor.numel() * dtype.itemsize < LARGE_BYTES:
+        return cast(tensor, dtype)
+    return _in_dtype(tensor, dtype).copy_(tensor)
 
 
 def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:

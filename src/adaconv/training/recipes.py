@@ -20,7 +20,9 @@ class Recipe:
     batch_size: int
     lr: float
     size: int
-    """The short side that images are resized to. By default they are never enlarged."""
+    """The short side that larger images are reduced to."""
+    least_size: int = 1
+    """The one that smaller images are enlarged to: ImageNet's features expect large objects."""
     flip: bool = True
     weight_decay: float = 0.05
     warmup: float = 0.15
@@ -43,7 +45,14 @@ RECIPES = {
     ("classification", True): Recipe(epochs=10, batch_size=32, lr=5e-4, size=224),
     ("segmentation", False): Recipe(epochs=12, batch_size=4, lr=5e-3, size=512, norm_rate=4),
     ("segmentation", True): Recipe(
-        epochs=10, batch_size=6, lr=3e-3, size=512, norm_rate=4, backbone_step=4e-3, dice=3
+        epochs=7,
+        batch_size=6,
+        lr=3e-3,
+        size=512,
+        least_size=168,
+        norm_rate=4,
+        backbone_step=4e-3,
+        dice=3,
     ),
     ("detection", False): Recipe(epochs=12, batch_size=2, lr=1e-3, size=480),
     ("detection", True): Recipe(epochs=3, batch_size=1, lr=3e-4, size=480, backbone_step=4e-3),

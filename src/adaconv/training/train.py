@@ -81,7 +81,7 @@ def train(
     found = check_data(catalog, task_name)
 
     recipe = RECIPES[task_name, bool(settings.pretrained or settings.weights)]
-    recipe = replace(recipe, size=min(recipe.size, *found.shape))
+    recipe = replace(recipe, size=max(min(recipe.size, *found.shape), recipe.least_size))
     tunable = ("epochs", "size", "batch_size", "lr", "flip")
     recipe = replace(recipe, **{n: v for n in tunable if (v := getattr(settings, n)) is not None})
     settings = replace(settings, inputs=inputs, **{n: getattr(recipe, n) for n in tunable})
@@ -152,6 +152,8 @@ def _to_bytes(fractions: Sequence[float]) -> list[float]:
 
 def _build(name: str, settings: Settings, card: Card, found: Survey, size: int) -> nn.Module:
     options = _detector_options(found, size) if card.task == "detection" else {}
+    if model_info(name).task == "rgbd":
+        options["aligned"] = True
     try:
         return create_model(
             name,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from adaconv.ops.box.cpu_kernels import Plan, filter_gradients, filter_maps
-from adaconv.ops.box.cpu_window import LANES
+from adaconv.ops.box.cpu_window import LANES, WIDE_LANES
 from adaconv.runtime.cpu.kernel import Grid
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, round_up
 from adaconv.runtime.cpu.relayout import relayout
@@ -39,7 +39,7 @@ def _plan(
     batch = even_size(share, batch)
     pitch = odd_lines(width)
     plane, strip = odd_lines((height + 1) * pitch), (width + 1) * LANES
-    partial = (2 * max(height, width) + 3) * LANES
+    partial = max((2 * width + 3) * LANES, (2 * height + 3) * min(WIDE_LANES, pitch))
     planes, strips = (4, 3) if backward else (1, ceil_div(height, LANES) + 1)
     grid = Grid(
         tasks=images * ceil_div(boxes, share),

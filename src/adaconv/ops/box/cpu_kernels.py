@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from adaconv.ops.box.cpu_window import LANES, Lines, Window, shifted_dot, slide, window
+from adaconv.ops.box.cpu_window import LANES, WIDE_LANES, Lines, Window, shifted_dot, slide, window
 from adaconv.runtime.cpu.blocks import at, clear, copy, read, write
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import View, kernel
@@ -54,16 +54,16 @@ def _slide_down(
     target: Lines, source: Lines, width: int, rows: Window, partial: Pointer, keep: bool
 ) -> None:
     """`slide` every strip of columns of a plane."""
-    for column in range(0, width, LANES):
+    column = 0
+    while column < width:
         into = Lines(target.data + column, target.pitch, target.length)
-        slide(
-            into,
-            Lines(source.data + column, source.pitch, source.length),
-            rows,
-            partial,
-            keep,
-            partial,
-        )
+        out_of = Lines(source.data + column, source.pitch, source.length)
+        if column + WIDE_LANES <= width:
+            slide(WIDE_LANES, into, out_of, rows, partial, keep, partial)
+            column += WIDE_LANES
+        else:
+            slide(LANES, into, out_of, rows, partial, keep, partial)
+            column += LANES
 
 
 @kernel
@@ -97,7 +97,8 @@ def filter_maps(dtype: Any) -> Callable[..., None]:
                 if box == first or box % plan.filters == 0:
                     corner = image, box // plan.filters, top, 0
                     read(source.data, (0, 1, LANES), input, corner, size)
-                slide(summed, source, columns, partial, False, result.data + top * result.pitch)
+                ahead = result.data + top * result.pitch
+                slide(LANES, summed, source, columns, partial, False, ahead)
                 copy(
                     across.data + top * plan.pitch,
                     (0, plan.pitch, 1),
@@ -167,14 +168,8 @@ def filter_gradients(dtype: Any) -> Callable[..., None]:
                 if size[1] < LANES:
                     clear(grad_strip.data, 2 * plan.strip)
                 copy(grad_strip.data, turned, grad + top * grad_strides[1], grad_strides, size)
-                slide(
-                    back_strip,
-                    grad_strip,
-                    columns_back,
-                    partial,
-                    False,
-                    grad + (top + LANES) * grad_strides[1],
-                )
+                ahead = grad + (top + LANES) * grad_strides[1]
+                slide(LANES, back_strip, grad_strip, columns_back, partial, False, ahead)
                 copy(back.data + top * plan.pitch, flat, back_strip.data, turned, size)
                 if wants_boxes:
                     copy(down_strip.data, turned, down.data + top * plan.pitch, flat, size)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from adaconv.ops.box.reference import MAX_EDGE
+from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.jit import inline, routine
 from adaconv.runtime.cpu.pointers import Pointer, prefetch
 from adaconv.runtime.cpu.shuffles import total
@@ -16,6 +17,8 @@ from adaconv.runtime.cpu.tiles import load, shape_for, store, zeros
 
 # Lines are summed in strips of this many lanes: a cache line of float32.
 LANES = 16
+# Where a plane is wide enough, a strip of four registers shares the cost of each step.
+WIDE_LANES = host.VECTOR_BYTES
 
 
 class Window(NamedTuple):
@@ -35,7 +38,7 @@ class Window(NamedTuple):
 
 
 class Lines(NamedTuple):
-    """`length` lines of `LANES` elements, `pitch` apart. A source has one more, of zeros."""
+    """`length` lines, `pitch` apart. A source has one more, of zeros."""
 
     data: Pointer
     pitch: int
@@ -64,14 +67,20 @@ def window(low: float, high: float, size: int, normalize: int, exact: int) -> Wi
 
 @routine
 def slide(
-    target: Lines, source: Lines, window: Window, partial: Pointer, keep: bool, ahead: Pointer
+    lanes: int,
+    target: Lines,
+    source: Lines,
+    window: Window,
+    partial: Pointer,
+    keep: bool,
+    ahead: Pointer,
 ) -> None:
     """Write each line's weighted window sum to `target`, or add it if `keep`.
 
-    `partial` is scratch memory for `2 * length + 3` lines. Meanwhile `length` lines from `ahead`
-    are brought into the cache.
+    Lines are `lanes` long, a constant. `partial` is scratch memory for `2 * length + 3` of them.
+    Meanwhile `length * LANES` elements from `ahead` are brought into the cache.
     """
-    Line = shape_for(partial, 1, LANES)
+    Line = shape_for(partial, 1, lanes)
     count, block = source.length, window.last - window.first
     # With no weight on the last pixel, even a NaN there must not count.
     last = window.last if window.last_weight > 0 else count
@@ -85,12 +94,12 @@ def slide(
         while step > 0:
             step -= 1
             line = load(Line, _line(source, start + window.first + step), 0)
-            store(partial + step * LANES, 0, running + line * window.first_weight)
+            store(partial + step * lanes, 0, running + line * window.first_weight)
             running += line
         running = zeros(Line)
         while step < outputs:
             line = load(Line, _line(source, start + last + step), 0)
-            value = load(Line, partial + step * LANES, 0) + running + line * window.last_weight
+            value = load(Line, partial + step * lanes, 0) + running + line * window.last_weight
             running += line
             address = target.data + (start + step) * target.pitch
             value *= window.scale

@@ -20,7 +20,8 @@ from adaconv.runtime.cpu.tiles import TileType, load, store, zeros
 def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: int) -> Any:
     """For channels-last bands, and a patch with a plane for each group of `blocks * lanes`."""
     cell, vectors = blocks * lanes, ceil_div(lanes * dtype.bitwidth // 8, host.VECTOR_BYTES)
-    run = max(1, min(4, host.REGISTERS // (2 * vectors))) if target == OUTPUT else 1
+    # Seven sums keep the multipliers busy, and divide the width of a classifier's every map.
+    run = max(1, min(7, host.REGISTERS // (2 * vectors))) if target == OUTPUT else 1
     Pixel, Window = TileType(dtype, 1, lanes), TileType(dtype, kernel_w, lanes)
     Weights, WeightRow = TileType(dtype, kernel_w, 1), TileType(dtype, 1, kernel_w)
     Run = TileType(dtype, run, lanes)

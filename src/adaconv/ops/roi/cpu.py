@@ -85,6 +85,12 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
         index, piece = divmod(index, pieces)
         # Forward, `run` is a run of RoIs. Backward it is also an image, and has its own planes.
         run, class_ = divmod(index, planes.blocks // planes.blocks_per_run)
+        first_roi = (run // plan.images if backward else run) * plan.rois
+        end_roi = min(first_roi + plan.rois, roi_count)
+        while backward and first_roi < end_roi and rois[5 * first_roi] != run % plan.images:
+            first_roi += 1
+        if plan.in_place and first_roi == end_roi:
+            return
         first_block = class_ * planes.blocks_per_run + piece * plan.blocks
         blocks = min(plan.blocks, planes.blocks_per_run - piece * plan.blocks)
         channel = block_channels(planes, first_block)[0]
@@ -118,7 +124,6 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
             score_map = y * maps // bins_h * maps + x * maps // bins_w
             score_maps[bin_] = score_map * input.strides[1] if plan.in_place else score_map
 
-        first_roi = (run // plan.images if backward else run) * plan.rois
         if backward:
             clear(bins, padded * plan.pitch)
             for block in range(blocks if wants_input and not plan.in_place else 0):
@@ -126,7 +131,7 @@ def _pool(dtype: Any, lanes: int, backward: bool) -> Callable[..., None]:
                 start, end = first_map * maps * planes.size, end_map * maps * planes.size
                 clear(grad_input + (owned + start), end - start)
 
-        for roi in range(first_roi, min(first_roi + plan.rois, roi_count)):
+        for roi in range(first_roi, end_roi):
             box = rois + 5 * roi
             image = int(box[0])
             if backward:
@@ -213,12 +218,14 @@ def _plan(
         runs = ceil_div(2 * TASKS_PER_THREAD * threads, classes)
     run = ceil_div(rois, max(runs, 1))
     # A pixel takes about as long to pack as to read in place, and far less time to read packed.
-    reads = prod(output_shape) * (4 * samples**2 or 16 + height * width // (4 * bins_h * bins_w))
+    padded = round_up(bins_h * bins_w, BINS)
+    pixels = 4 * samples**2 or 16 + height * width // (4 * bins_h * bins_w)
+    reads = rois * channels * padded * pixels
     packing = prod(input_shape) * (2 if prod(input_shape) > _FRESH_PAGES else 1)
     in_place = dense and reads * (planes.lanes - 2) < planes.lanes * packing
     in_place &= prod(input_shape[1:]) < 2**31 and not (backward and run < rois)
     pitch, columns_at = odd_lines(blocks * planes.lanes), axis_size(height, samples)
-    numbers_at, padded = columns_at + axis_size(width, samples), round_up(bins_h * bins_w, BINS)
+    numbers_at = columns_at + axis_size(width, samples)
     bins_at = round_up(numbers_at + 6 * padded + 3 * BINS, 16)
     grid = Grid(
         tasks=ceil_div(rois, run) * shares * (images if backward else 1),

@@ -5,14 +5,17 @@ This is what lets one compute loop serve NCHW, channels-last and every view of t
 
 from typing import Any
 
+from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.jit import inline, routine
 from adaconv.runtime.cpu.kernel import View
 from adaconv.runtime.cpu.pointers import Pointer
-from adaconv.runtime.cpu.shuffles import SIDE, transpose
+from adaconv.runtime.cpu.shuffles import transpose
 from adaconv.runtime.cpu.tiles import load, shape_for, store
 
 Triple = tuple[int, int, int]
 Corner = tuple[int, int, int, int]
+
+_HAS_AVX512 = host.VECTOR_BYTES == 64
 
 
 @inline
@@ -80,10 +83,12 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
     if to_column == 1:
         side = columns if of_column == 1 else min(rows, columns) if of_row == 1 else 0
     for _ in range(outer[0]):
-        if side >= SIDE:
-            _in_wide_vectors(target, source, middle, inner)
-        elif side >= SIDE // 2:
-            _in_narrow_vectors(target, source, middle, inner)
+        if _HAS_AVX512 and side >= 16:
+            _in_sixteens(target, source, middle, inner)
+        elif side >= 8:
+            _in_eights(target, source, middle, inner)
+        elif side >= 4:
+            _in_fours(target, source, middle, inner)
         else:
             for row in range(rows):
                 into, out_of = target + row * to_row, source + row * of_row
@@ -102,6 +107,10 @@ def _in_vectors(side: int) -> Any:
     def move(target: Pointer, source: Pointer, middle: Triple, inner: Triple) -> None:
         (rows, to_row, of_row), (columns, _, of_column) = middle, inner
         vector, square = shape_for(target, 1, side), shape_for(target, side, side)
+        if of_column == 1 and columns == side:
+            for row in range(rows):
+                store(target + row * to_row, 0, load(vector, source + row * of_row, 0))
+            return
         if of_column == 1:
             for row in range(rows):
                 into, out_of = target + row * to_row, source + row * of_row
@@ -113,7 +122,7 @@ def _in_vectors(side: int) -> Any:
             return
         # The side with the longer stride is the one in main memory. Follow its rows, but always
         # fill whole cache lines of the target.
-        width = columns if to_row > of_column else 2 * SIDE
+        width = columns if to_row > of_column else 16
         first = 0
         while first < columns:
             end, i = min(first + width, columns), 0
@@ -131,4 +140,4 @@ def _in_vectors(side: int) -> Any:
     return move
 
 
-_in_wide_vectors, _in_narrow_vectors = _in_vectors(SIDE), _in_vectors(SIDE // 2)
+_in_sixteens, _in_eights, _in_fours = map(_in_vectors, (16, 8, 4))

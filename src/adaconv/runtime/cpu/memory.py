@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_LARGE_BYTES = 4 * 2**20
+LARGE_BYTES = 4 * 2**20
 _KEPT_BYTES = 32 * 2**20
 
 
@@ -22,7 +22,7 @@ def _madvise() -> Any:
 
 def with_huge_pages(tensor: Tensor) -> Tensor:
     """Ask Linux for huge pages behind a new, dense tensor, as NumPy does for its large arrays."""
-    if tensor.nbytes >= _LARGE_BYTES and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
+    if tensor.nbytes >= LARGE_BYTES and tensor.is_cpu and hasattr(mmap, "MADV_HUGEPAGE"):
         skipped = -tensor.data_ptr() % mmap.PAGESIZE
         _madvise()(tensor.data_ptr() + skipped, tensor.nbytes - skipped, mmap.MADV_HUGEPAGE)
     return tensor

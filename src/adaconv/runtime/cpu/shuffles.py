@@ -14,23 +14,30 @@ from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 SIDE = 8
 _EVENS, _ODDS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
 _LOW_HALVES, _HIGH_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
-# For each side, the stages: how far apart two rows are, and the lanes that each takes from both.
-_TRANSPOSES = {
-    SIDE: ((4, _LOW_HALVES, _HIGH_HALVES), (1, _EVENS, _ODDS), (2, _EVENS, _ODDS)),
-    SIDE // 2: ((1, (0, 2, 4, 6), (1, 3, 5, 7)), (2, (0, 2, 4, 6), (1, 3, 5, 7))),
-}
-
 _INT = ir.IntType(32)
+
+
+def _transpose_stages(side: int) -> list[tuple[int, list[int], list[int]]]:
+    """How far apart two rows are, and the lanes that each takes from both.
+
+    Runs of four lanes move first, and then the lanes within each run.
+    """
+    runs = [lane for lane in range(2 * side) if lane % 8 < 4]
+    lanes = [run + lane for run in range(0, side, 4) for lane in (0, 2, side, side + 2)]
+    return [
+        *((apart, runs, [lane + 4 for lane in runs]) for apart in (4, 8) if apart < side),
+        *((apart, lanes, [lane + 1 for lane in lanes]) for apart in (1, 2)),
+    ]
 
 
 @intrinsic
 def transpose(_: Any, tile: Any) -> Any:
-    """Transpose a square tile whose side is `SIDE`, or half that."""
+    """Transpose a square tile whose side is 4, 8 or 16."""
     assert tile.rows == tile.lanes
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = rows_of(builder, values[0])
-        for distance, low, high in _TRANSPOSES[tile.rows]:
+        for distance, low, high in _transpose_stages(tile.rows):
             for index in (index for index in range(tile.rows) if not index & distance):
                 pair = rows[index], rows[index + distance]
                 rows[index] = shuffle(builder, *pair, low)
