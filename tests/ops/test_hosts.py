@@ -14,6 +14,7 @@ def _convolve_as(vector_bytes, registers):
 
     # LLVM splits vectors that are too wide, so any host can run any other's tiles.
     host.VECTOR_BYTES, host.REGISTERS = vector_bytes, registers
+    host.LANES = max(vector_bytes // 4, 8)
     torch.manual_seed(0)
     calls.assert_matches_reference(calls.deform_conv(2, (13, 15), channels=64, outputs=120))
     calls.assert_matches_reference(calls.box(1, (19, 150)))

@@ -13,6 +13,7 @@ from numba import types
 from torch import Tensor
 
 from adaconv.ops.sampling.cpu_table import Window, split_shift, tap_place
+from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.jit import inline
 from adaconv.runtime.cpu.kernel import Grid, Kernel, View, kernel
 from adaconv.runtime.cpu.planning import cached_plan, ceil_div, even_size, odd_lines, widest_divisor
@@ -20,7 +21,7 @@ from adaconv.runtime.cpu.pointers import Pointer, as_indices, prefetch
 from adaconv.runtime.cpu.shuffles import deinterleave, stack, sum_rows, total, two_rows
 from adaconv.runtime.cpu.tiles import Tile, TileType, load, store, to_indices, where, zeros
 
-_LANES = 8
+_LEAST_POINTS = 8
 # Samples are located this many at a time, or a pixel's worth if that is more.
 _RUN = 320
 # Where each row of the table starts, in units of its length. The first four do not change.
@@ -39,14 +40,15 @@ def _neighbours(shift: Tile, start: Tile, size: int) -> tuple[Tile, Tile]:
 
 
 @kernel
-def _stream(dtype: Any, lanes: int) -> Callable[..., None]:
-    Values, Pairs = TileType(dtype, 1, _LANES), TileType(dtype, 1, 2 * _LANES)
+def _stream(dtype: Any, lanes: int, points: int) -> Callable[..., None]:
+    """Vectors hold `lanes` channels of a group, or the places of `points` samples."""
+    Values, Pairs = TileType(dtype, 1, points), TileType(dtype, 1, 2 * points)
     Block, Two, Weights = (
         TileType(dtype, 1, lanes),
         TileType(dtype, 2, lanes),
         TileType(dtype, 2, 1),
     )
-    Indices = TileType(types.int32, 1, _LANES)
+    Indices = TileType(types.int32, 1, points)
 
     def task(
         index: int,
@@ -90,8 +92,8 @@ def _stream(dtype: Any, lanes: int) -> Callable[..., None]:
             for first in range(0, out_w, run):
                 pixels, left = min(run, out_w - first), first * window.stride_w - window.padding_w
                 done = (row * out_w + first) * samples
-                for step in range(0, pixels * samples, _LANES):
-                    sample = min(step, pixels * samples - _LANES)
+                for step in range(0, pixels * samples, points):
+                    sample = min(step, pixels * samples - points)
                     table = scratch + sample
                     dx, dy = two_rows(deinterleave(load(Pairs, offset + 2 * (done + sample), 0)))
                     dx = (dx + load(Values, table + _LEAD_X * length, 0)) * scale
@@ -146,16 +148,14 @@ def _plan(
     images, height, width, channels = input_shape
     _, out_h, out_w, samples = mask_shape
     # Positions are floats, and places within an image int32.
-    if samples < _LANES or max(height, width) >= 2**22 or height * width * channels >= 2**31:
+    if samples < _LEAST_POINTS or max(height, width) >= 2**22 or height * width * channels >= 2**31:
         return None
     groups, rows, run = samples // taps, images * out_h, even_size(out_w, _RUN // samples)
     task_rows, length = even_size(rows, rows // (2 * threads)), odd_lines(run * samples)
     grid = Grid(ceil_div(rows, task_rows), _ROWS * length, 8 * rows * out_w * channels * taps)
-    return (
-        _stream(dtype, widest_divisor(channels // groups)),
-        grid,
-        (groups, task_rows, run, length),
-    )
+    points = host.LANES if samples >= host.LANES else _LEAST_POINTS
+    compiled = _stream(dtype, widest_divisor(channels // groups), points)
+    return compiled, grid, (groups, task_rows, run, length)
 
 
 def stream(

@@ -21,11 +21,11 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
     """For channels-last bands, and a patch with a plane for each group of `blocks * lanes`."""
     cell, vectors = blocks * lanes, ceil_div(lanes * dtype.bitwidth // 8, host.VECTOR_BYTES)
     # Seven sums keep the multipliers busy, and divide the width of a classifier's every map.
-    run = max(1, min(7, host.REGISTERS // (2 * vectors))) if target == OUTPUT else 1
+    run = max(1, min(7, host.REGISTERS // (2 * vectors))) if target != GRAD_KERNEL else 1
     Pixel, Window = TileType(dtype, 1, lanes), TileType(dtype, kernel_w, lanes)
     Weights, WeightRow = TileType(dtype, kernel_w, 1), TileType(dtype, 1, kernel_w)
     Run = TileType(dtype, run, lanes)
-    dense, halving = (correlation(kernel_w, stride, cell) for stride in (1, 2))
+    dense, halving = (correlation(kernel_w, stride, cell, target != OUTPUT) for stride in (1, 2))
 
     @inline
     def one_position(
@@ -48,7 +48,7 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
             store(output, 0, value)
 
     @inline
-    def run_of_outputs(
+    def run_of_positions(
         window: Pointer,
         steps: Triple,
         weights: Pointer,
@@ -57,7 +57,7 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
         pitches: tuple[int, int],
     ) -> None:
         """Neighbouring positions at stride 1 or 2, whose windows share pixels."""
-        sums = zeros(Run)
+        sums = zeros(Run) if target == OUTPUT else load(Run, output, pitches[1])
         for _ in range(rows):
             for ahead in range(run, 2 * run):  # The hardware cannot follow interleaved kernels.
                 prefetch(weights + ahead * pitches[0])
@@ -67,7 +67,8 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
                 sums = halving(sums, window, weights, pitches[0])
             window += steps[0]
             weights += kernel_w
-        store(output, pitches[1], sums)
+        if target == OUTPUT:
+            store(output, pitches[1], sums)
 
     @inline
     def sweep(patch: Patch, top: int, weights: Band, outputs: Band, plan: Plan) -> None:
@@ -79,9 +80,11 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
             skipped = max(0, -(top // plan.dilation_h))
             rows = min(plan.kernel_h, -((top - patch.height) // plan.dilation_h)) - skipped
             windows = patch.data + (top * patch.pitch + skipped * steps[0] + patch.left * cell)
-            for start in range(0, columns, run if in_runs else 1):
-                # The last run overlaps the one before it.
-                column = min(start, columns - run) if in_runs else start
+            column = 0
+            while column < columns:
+                if in_runs and target == OUTPUT:  # The last run overlaps the one before it.
+                    column = min(column, columns - run)
+                is_run = in_runs and column + run <= columns
                 window = windows + column * steps[2]
                 output = outputs.data + (row * outputs.strides[1] + column * pitches[1])
                 group = weights.data + (row * weights.strides[1] + column * pitches[0])
@@ -91,13 +94,14 @@ def along_channels(dtype: Any, target: int, kernel_w: int, lanes: int, blocks: i
                 for _ in range(outputs.size[0] // cell):
                     for lane in range(0, cell, lanes):
                         pixels, result = window + lane, output + lane
-                        if run > 1 and in_runs:
-                            run_of_outputs(pixels, steps, group, rows, result, pitches)
+                        if run > 1 and is_run:
+                            run_of_positions(pixels, steps, group, rows, result, pitches)
                         else:
                             one_position(pixels, steps, group, rows, result, lane == 0)
                     window += patch.plane
                     output += cell
                     group += taps
+                column += run if is_run else 1
             top += plan.stride_h
 
     return sweep

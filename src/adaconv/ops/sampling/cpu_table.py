@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from adaconv.ops.sampling.cpu_planes import Planes
 from adaconv.ops.sampling.reference import MAX_SHIFT
+from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.blocks import at, clear, copy
 from adaconv.runtime.cpu.jit import inline, routine
 from adaconv.runtime.cpu.kernel import View
@@ -23,7 +24,7 @@ from adaconv.runtime.cpu.tiles import (
 
 # The most pixels and taps in a table. Every register tile's height divides PIXELS.
 PIXELS, TAPS = 96, 10
-_LANES = 8
+_LANES = host.LANES
 
 # A table is rows of PIXELS elements in scratch memory. These are where each kind starts.
 _IMAGE, _ROW, _COLUMN = 0, PIXELS, 2 * PIXELS

@@ -15,8 +15,6 @@ from adaconv.runtime.cpu.tiles import load, shape_for, store
 Triple = tuple[int, int, int]
 Corner = tuple[int, int, int, int]
 
-_HAS_AVX512 = host.VECTOR_BYTES == 64
-
 
 @inline
 def at(view: View, corner: Corner) -> Pointer:
@@ -83,7 +81,7 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
     if to_column == 1:
         side = columns if of_column == 1 else min(rows, columns) if of_row == 1 else 0
     for _ in range(outer[0]):
-        if _HAS_AVX512 and side >= 16:
+        if host.LANES == 16 and side >= 16:
             _in_sixteens(target, source, middle, inner)
         elif side >= 8:
             _in_eights(target, source, middle, inner)

@@ -52,11 +52,12 @@ def product(dtype: Any, rows: int, lanes: int) -> Any:
     return multiply_add
 
 
-def correlation(taps: int, stride: int, cell: int) -> Any:
+def correlation(taps: int, stride: int, cell: int, transposed: bool) -> Any:
     """Specialise `sums[i] + sum over t of weights[i * pitch + t] * pixels[i * stride + t]`.
 
     Pixels are vectors `cell` elements apart. Each is loaded once for all the windows that hold it,
-    an order that LLVM does not find for a loop.
+    an order that LLVM does not find for a loop. If `transposed`, the pixels gain the products of
+    the weights and `sums` instead.
     """
 
     @intrinsic
@@ -64,21 +65,30 @@ def correlation(taps: int, stride: int, cell: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             rows, word = rows_of(builder, values[0]), values[3].type
 
-            def read(pointer: Any, index: Any, lanes: int) -> Any:
+            align = sums.dtype.bitwidth // 8
+
+            def read(pointer: Any, index: Any, lanes: int) -> tuple[Any, Any]:
                 vector = ir.VectorType(rows[0].type.element, lanes)
                 address = address_of(builder, pointer, index, vector.element, lanes)
                 address = builder.bitcast(address, vector.as_pointer())
-                return builder.load(address, align=sums.dtype.bitwidth // 8, typ=vector)
+                return builder.load(address, align=align, typ=vector), address
+
+            def multiply_add(left: Any, right: Any, total: Any) -> Any:
+                return add(builder, total, builder.fmul(left, right, flags=["contract"]))
 
             for column in range((sums.rows - 1) * stride + taps):
-                pixel = read(values[1], word(column * cell), sums.lanes)
+                pixel, address = read(values[1], word(column * cell), sums.lanes)
                 for row in range(sums.rows):
                     if 0 <= (tap := column - row * stride) < taps:
                         index = builder.add(builder.mul(values[3], word(row)), word(tap))
-                        weight = read(values[2], index, 1)
+                        weight, _ = read(values[2], index, 1)
                         weight = shuffle(builder, weight, weight, [0] * sums.lanes)
-                        term = builder.fmul(weight, pixel, flags=["contract"])
-                        rows[row] = add(builder, rows[row], term)
+                        if transposed:
+                            pixel = multiply_add(weight, rows[row], pixel)
+                        else:
+                            rows[row] = multiply_add(weight, pixel, rows[row])
+                if transposed:
+                    builder.store(pixel, address, align=align)
             return tile_of(builder, rows)
 
         return sums(sums, pixels, weights, types.int64), emit

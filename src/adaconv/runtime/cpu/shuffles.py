@@ -6,28 +6,28 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from adaconv.runtime.cpu import host
 from adaconv.runtime.cpu.jit import intrinsic
 from adaconv.runtime.cpu.pointers import address_of
 from adaconv.runtime.cpu.tiles import TileType, add, rows_of, shuffle, tile_of
 
-# Shuffles work on eight lanes, in patterns that are one instruction on AVX and two on NEON.
-SIDE = 8
-_EVENS, _ODDS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
-_LOW_HALVES, _HIGH_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
 _INT = ir.IntType(32)
+_SUMS = 8  # The rows that one tree of shuffles adds up.
+
+# The lanes that two shuffles take from a pair of rows. Each is one instruction on AVX.
+Split = tuple[list[int], list[int]]
 
 
-def _transpose_stages(side: int) -> list[tuple[int, list[int], list[int]]]:
-    """How far apart two rows are, and the lanes that each takes from both.
+def _split_quads(width: int) -> Split:
+    """The even runs of four lanes, and the odd ones."""
+    evens = [lane for lane in range(2 * width) if lane % 8 < 4]
+    return evens, [lane + 4 for lane in evens]
 
-    Runs of four lanes move first, and then the lanes within each run.
-    """
-    runs = [lane for lane in range(2 * side) if lane % 8 < 4]
-    lanes = [run + lane for run in range(0, side, 4) for lane in (0, 2, side, side + 2)]
-    return [
-        *((apart, runs, [lane + 4 for lane in runs]) for apart in (4, 8) if apart < side),
-        *((apart, lanes, [lane + 1 for lane in lanes]) for apart in (1, 2)),
-    ]
+
+def _split_lanes(width: int) -> Split:
+    """Within each run of four, both rows' even lanes, and their odd ones."""
+    evens = [quad + lane for quad in range(0, width, 4) for lane in (0, 2, width, width + 2)]
+    return evens, [lane + 1 for lane in evens]
 
 
 @intrinsic
@@ -37,7 +37,8 @@ def transpose(_: Any, tile: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = rows_of(builder, values[0])
-        for distance, low, high in _transpose_stages(tile.rows):
+        for distance in (each for each in (4, 8, 1, 2) if each < tile.rows):
+            low, high = (_split_quads if distance >= 4 else _split_lanes)(tile.rows)
             for index in (index for index in range(tile.rows) if not index & distance):
                 pair = rows[index], rows[index + distance]
                 rows[index] = shuffle(builder, *pair, low)
@@ -100,8 +101,8 @@ def sum_lanes(_: Any, tile: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = rows_of(builder, values[0])
         result = ir.VectorType(rows[0].type.element, len(rows))(None)
-        for first in range(0, len(rows), SIDE):
-            some = rows[first : first + SIDE]
+        for first in range(0, len(rows), _SUMS):
+            some = rows[first : first + _SUMS]
             sums = _sum_each(builder, some) if tile.lanes > 1 else None
             for lane, row in enumerate(some):
                 value = builder.extract_element(*((sums, _INT(lane)) if sums else (row, _INT(0))))
@@ -159,19 +160,20 @@ def _addresses(builder: Any, pointer: Any, indices: Any, element: Any) -> list[A
 
 
 def _sum_each(builder: Any, rows: list[Any]) -> Any:
-    """Emit a vector whose first lanes are the sums of up to `SIDE` rows."""
-    rows = [_fold(builder, row) for row in rows]
-    for low, high in ((_EVENS, _ODDS), (_EVENS, _ODDS), (_LOW_HALVES, _HIGH_HALVES)):
+    """Emit a vector whose first lanes are the sums of up to `_SUMS` rows."""
+    wide = host.LANES if rows[0].type.count >= host.LANES else _SUMS
+    for width, split in ((wide, _split_lanes), (wide, _split_lanes), (_SUMS, _split_quads)):
+        rows, (low, high) = [_fold(builder, row, width) for row in rows], split(width)
         pairs = zip(rows[::2], [*rows[1::2], rows[-1]], strict=False)
         rows = [add(builder, shuffle(builder, *p, low), shuffle(builder, *p, high)) for p in pairs]
     return rows[0]
 
 
-def _fold(builder: Any, row: Any) -> Any:
-    """Emit `SIDE` lanes with the same sum as `row`."""
+def _fold(builder: Any, row: Any, width: int) -> Any:
+    """Emit the sum of a row's pieces of `width` lanes."""
     count, zero = row.type.count, row.type(None)
     pieces = [
-        shuffle(builder, row, zero, (min(lane, count) for lane in range(first, first + SIDE)))
-        for first in range(0, count, SIDE)
+        shuffle(builder, row, zero, (min(lane, count) for lane in range(first, first + width)))
+        for first in range(0, count, width)
     ]
     return reduce(partial(add, builder), pieces)
