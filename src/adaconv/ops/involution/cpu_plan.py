@@ -52,6 +52,8 @@ def has_wide_groups(group_width: int) -> bool:
 
 def generator_tile(element_size: int) -> tuple[int, int]:
     """The positions and kernel values that one step of generating kernels gives."""
+    if host.VECTOR_BYTES == 64:  # Two such vectors would leave many lanes past a kernel's end.
+        return 14, 64 // element_size
     return product_shape(32, element_size)
 
 
