@@ -75,6 +75,8 @@ def _copy(target: Pointer, source: Pointer, outer: Triple, middle: Triple, inner
         outer, middle = middle, outer
     if middle[1] == inner[0] * inner[1] and middle[2] == inner[0] * inner[2]:
         outer, middle, inner = (1, 0, 0), outer, (middle[0] * inner[0], inner[1], inner[2])
+    if inner[2] == 1 and middle[0] < min(outer[0], 8):  # A short loop would be mostly set-up.
+        outer, middle = middle, outer
     rows, to_row, of_row = middle
     columns, to_column, of_column = inner
     side = 0  # The longest vector that can be moved.
