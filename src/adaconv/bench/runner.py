@@ -155,7 +155,9 @@ class _Race:
         formula = core if self.layer is None else self.case.twin(self.layer, core)
         if rival.compiled:
             torch.compiler.reset()
-            formula = torch.compile(formula, dynamic=False, fullgraph=True)
+            # Or it would skip the rounding of offsets that every other entrant does.
+            options: dict = {"emulate_precision_casts": self.setting.precision == "bfloat16"}
+            formula = torch.compile(formula, dynamic=False, fullgraph=True, options=options)
         step = self._step(formula, core)
         entrant = Entrant(rival.name, step, own_threads=rival.engine)
         start = time.perf_counter()

@@ -157,7 +157,7 @@ class Operator:
             return output
         result = _in_dtype(output, compute_dtype(output))
         kernels.forward(result, *self._widen(arguments, _cast_for_kernel))
-        return output if result is output else output.copy_(result)
+        return output if result is output else with_huge_pages(output).copy_(result)
 
     def _takes_as_is(self, kernels: ModuleType, name: str, arguments: Sequence[Any]) -> bool:
         dtype = compute_dtype(arguments[0])

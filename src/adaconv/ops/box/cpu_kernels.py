@@ -99,16 +99,12 @@ def filter_maps(dtype: Any) -> Callable[..., None]:
                     read(source.data, (0, 1, LANES), input, corner, size)
                 ahead = result.data + top * result.pitch
                 slide(LANES, summed, source, columns, partial, False, ahead)
-                copy(
-                    across.data + top * plan.pitch,
-                    (0, plan.pitch, 1),
-                    summed.data,
-                    (0, 1, LANES),
-                    size,
-                )
-            _slide_down(result, across, width, rows, partial, False)
+                # Only the columns that the stride keeps go on.
+                into, kept = across.data + top * plan.pitch, (1, size[1], output.shape[3])
+                copy(into, (0, plan.pitch, 1), summed.data, (0, 1, LANES * plan.stride_w), kept)
+            _slide_down(result, across, output.shape[3], rows, partial, False)
             if not direct and (slot == plan.batch - 1 or box == end - 1):
-                strides = plan.plane, plan.pitch * plan.stride_h, plan.stride_w
+                strides = plan.plane, plan.pitch * plan.stride_h, 1
                 size = slot + 1, output.shape[2], output.shape[3]
                 write(output, (image, box - slot, 0, 0), size, results, strides)
 
