@@ -1,6 +1,5 @@
 """ShapeConv's kernel in plain PyTorch."""
 
-import torch
 from torch import Tensor
 
 
