@@ -20,6 +20,8 @@ _AVX2_ONLY = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    # Inductor would reuse code that it cached for wider vectors, and get wrong results.
+    "TORCH_COMPILE_CACHE_KEY_TAG": "avx2",
 }
 
 
