@@ -106,12 +106,12 @@ class Operator:
         with torch.autocast(device, enabled=False) if autocasts else nullcontext():
             return cast(formula(*self._widen(arguments, cast)), input.dtype)
 
-    def _widen(self, arguments: Sequence[Any], cast: Callable[..., Tensor]) -> list[Any]:
+    def _widen(self, arguments: Sequence[Any], convert: Callable[..., Tensor]) -> list[Any]:
         dtype = compute_dtype(arguments[0])
         widened = list(arguments)
         for index in range(self.tensor_count):
             if widened[index] is not None:
-                widened[index] = cast(widened[index], dtype)
+                widened[index] = convert(widened[index], dtype)
         return widened
 
     def _decompose(self, *arguments: Any) -> Tensor:
@@ -146,18 +146,18 @@ class Operator:
         self.validate(*arguments)
         if self.validate_values:
             self.validate_values(*arguments)
-        output = self.allocate(*arguments)
+        output = with_huge_pages(self.allocate(*arguments))
         if output.numel() == 0:
             return output
         if name == "reference":
             return output.copy_(self._evaluate(self.reference, arguments))
         kernels = _kernels(self.package, name)
         if self._takes_as_is(kernels, name, arguments):
-            kernels.forward(with_huge_pages(output), *arguments)
+            kernels.forward(output, *arguments)
             return output
         result = _in_dtype(output, compute_dtype(output))
         kernels.forward(result, *self._widen(arguments, _cast_for_kernel))
-        return output if result is output else with_huge_pages(output).copy_(result)
+        return output if result is output else output.copy_(result)
 
     def _takes_as_is(self, kernels: ModuleType, name: str, arguments: Sequence[Any]) -> bool:
         dtype = compute_dtype(arguments[0])
@@ -255,6 +255,7 @@ def _select(gradients: Sequence[Tensor], wanted: Sequence[bool]) -> Gradients:
 
 
 def _cast_for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`cast`, into huge pages where those repay a second call to PyTorch."""
     if tensor.dtype == dtype or tensor.numel() * dtype.itemsize < LARGE_BYTES:
         return cast(tensor, dtype)
     return _in_dtype(tensor, dtype).copy_(tensor)
@@ -262,6 +263,6 @@ def _cast_for_kernel(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _in_dtype(result: Tensor, dtype: torch.dtype) -> Tensor:
     """Somewhere to compute `result` in `dtype`: itself if it can be."""
-    return with_huge_pages(
-        result if result.dtype == dtype else torch.empty_like(result, dtype=dtype)
-    )
+    if result.dtype == dtype:
+        return result
+    return with_huge_pages(torch.empty_like(result, dtype=dtype))
